@@ -8,7 +8,7 @@ from onnxweave.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from onnxweave import tuning
-    from onnxweave.cuda.driver import local_gpu
+    from onnxweave.cuda.driver import gpu_obstacle, local_gpu
     from onnxweave.emulator import emulate
     from onnxweave.graph.load import check_model
     from onnxweave.kernel import Kernel
@@ -30,6 +30,7 @@ __all__ = [
     "bench",
     "check_model",
     "emulate",
+    "gpu_obstacle",
     "local_gpu",
     "optimize",
     "preemptible",
@@ -49,6 +50,7 @@ _HOMES = {
     "bench": "pipeline",
     "check_model": "graph.load",
     "emulate": "emulator",
+    "gpu_obstacle": "cuda.driver",
     "local_gpu": "cuda.driver",
     "optimize": "pipeline",
     "preemptible": "weaver",

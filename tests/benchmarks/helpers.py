@@ -6,7 +6,7 @@ import time
 
 from benchmarks.gpu_checks.outcome import Finding, Outcome, Timing
 from benchmarks.gpu_checks.target import Target
-from onnxweave.cuda.driver import first_device
+from onnxweave.cuda.driver import examine
 from onnxweave.emulator import driver_library
 
 TICK_US = 7.0
@@ -73,7 +73,7 @@ class GraphDriver:
 
 
 def emulator_target():
-    return Target(first_device(str(driver_library())), GraphDriver)
+    return Target(examine(str(driver_library()))[0], GraphDriver)
 
 
 def passes_with_a_time(target):

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import onnxweave
-from onnxweave.cuda.driver import Gpu, first_device, local_gpu
+from onnxweave.cuda.driver import Gpu, examine, local_gpu
 from onnxweave.emulator import driver_library
 from onnxweave.runtime import sessions
 from onnxweave.runtime.ort import ort
@@ -116,8 +116,8 @@ def test_wrong_calls(model, tmp_path):
 
 
 def test_devices_are_described():
-    assert first_device("no-such-driver.so") is None
-    assert first_device(str(driver_library())) == Gpu("onnxweave emulator", "sm_90", 132, "13.0")
+    assert examine("no-such-driver.so") == (None, "")
+    assert examine(str(driver_library())) == (Gpu("onnxweave emulator", "sm_90", 132, "13.0"), "")
 
 
 def test_telemetry_is_off_before_ort_is_imported():

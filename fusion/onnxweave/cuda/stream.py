@@ -5,14 +5,13 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from ctypes import addressof, byref, c_char_p, c_float, c_int, c_size_t, c_ulonglong, c_void_p
+from ctypes import addressof, byref, c_float, c_int, c_size_t, c_ulonglong, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxweave.cuda.driver import SYSTEM_DRIVER
-from onnxweave.errors import Error
+from onnxweave.cuda.driver import SYSTEM_DRIVER, call
 
 Array = NDArray[Any]
 Extents = tuple[int, int, int]
@@ -136,10 +135,7 @@ class Stream:
         return handle
 
     def _call(self, name: str, *arguments: object) -> None:
-        if result := getattr(self._driver, name)(*arguments):
-            detail = c_char_p()
-            self._driver.cuGetErrorString(result, byref(detail))
-            raise Error(f"{name} failed with error {result}: {(detail.value or b'').decode()}")
+        call(self._driver, name, *arguments)
 
 
 def _extent(array: Array) -> tuple[c_void_p, c_size_t]:

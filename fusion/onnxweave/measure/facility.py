@@ -8,6 +8,7 @@ from typing import Self
 
 import onnx
 
+from onnxweave.cuda.driver import gpu_obstacle
 from onnxweave.errors import Unsupported
 from onnxweave.graph.workspace import Workspace
 from onnxweave.measure import rig
@@ -50,7 +51,7 @@ class Facility:
     def tuner(self) -> Tuner | None:
         lab, options = self._lab, self._options
         if not lab:
-            self._obstacle = "this machine has no GPU"
+            self._obstacle = gpu_obstacle() or "this machine has no GPU"
         elif lab.rig.gpu.arch not in options.arch:
             self._obstacle = f"this machine's GPU, {lab.rig.gpu.arch}, is not a target"
         elif not options.tune_seconds:
@@ -68,7 +69,8 @@ class Facility:
 
     def require_cuda(self) -> None:
         if not self._lab:
-            raise Unsupported("bench needs an NVIDIA GPU, and no GPU with a driver was found")
+            cause = gpu_obstacle() or "no GPU with a driver was found"
+            raise Unsupported(f"bench needs an NVIDIA GPU, and {cause}")
         if CUDA_PROVIDER not in self._providers:
             raise Unsupported(
                 "bench needs ONNX Runtime's CUDA provider, which did not load:"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxweave.cuda.blas import open_blas
-from onnxweave.cuda.driver import Gpu, local_gpu
+from onnxweave.cuda.driver import Gpu, usable_gpu
 from onnxweave.cuda.stream import system_driver
 
 
@@ -45,4 +45,4 @@ class Rig:
 
 
 def local_rig() -> Rig | None:
-    return Rig(gpu) if (gpu := local_gpu()) else None
+    return Rig(gpu) if (gpu := usable_gpu()) else None

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from onnxweave import build
+from onnxweave.cuda.driver import raise_if_gpu_failed
 from onnxweave.errors import Error
 from onnxweave.graph.inject import Call
 from onnxweave.graph.prepare import Prepared
@@ -72,6 +73,7 @@ class Tuner:
             except RunFailed:
                 pass  # Verification will say that it has no inputs.
             except Error as error:
+                raise_if_gpu_failed(error)
                 faults[trial.site.kind] = error
             finally:
                 trial.rest()

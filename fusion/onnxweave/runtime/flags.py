@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_bool, c_int, c_size_t, c_uint32, c_void_p
 from typing import Any
 
+from onnxweave.cuda.driver import call
 from onnxweave.errors import Error
 from onnxweave.runtime.library import runtime_library
 
@@ -84,5 +85,4 @@ class Card:
             self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
     def _call(self, name: str, *arguments: object) -> None:
-        if result := getattr(self._driver, name)(*arguments):
-            raise Error(f"{name} failed with error {result}")
+        call(self._driver, name, *arguments)
