@@ -19,7 +19,7 @@ from benchmarks.gpu_checks.target import Target
 from onnxweave import Options, Unsupported, build, session
 from onnxweave.cuda.stream import Stream
 from onnxweave.graph.regions import Site
-from onnxweave.graph.rewrites.editor import is_weight, read_weight
+from onnxweave.graph.weights import is_weight, read_weight
 from onnxweave.graph.workspace import temporary_workspace
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.measure.facility import Facility

@@ -23,6 +23,7 @@ from onnxweave.graph.host_values import Array
 from onnxweave.graph.matrix.chains import Chain, gather_chains
 from onnxweave.graph.matrix.policy import LIBRARY, Policy
 from onnxweave.graph.placement import LARGEST_HOST_CONSTANT, stays_on_host
+from onnxweave.graph.weights import read_tensor
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.loops import TensorType
 from onnxweave.kernels.operators import FIRST_OPSET
@@ -80,7 +81,7 @@ class Facts:
         if value not in self._contents and value in self.constant:
             tensor = value.const_value
             if tensor is not None and tensor.size <= LARGEST_FOLDED and tensor.dtype in dtypes.ALL:
-                self._contents[value] = tensor.numpy()
+                self._contents[value] = read_tensor(tensor)
         return self._contents.get(value)
 
     def at_typical(self, size: Size) -> int:
@@ -260,5 +261,5 @@ def _items(array: Array) -> tuple[Any, ...]:
 def _plain(attribute: ir.Attr) -> Any:
     if attribute.type == ir.AttributeType.TENSOR:
         tensor = attribute.as_tensor()
-        return Operand(tensor.dtype, tuple(tensor.shape.numpy()), _items(tensor.numpy()))
+        return Operand(tensor.dtype, tuple(tensor.shape.numpy()), _items(read_tensor(tensor)))
     return tuple(attribute.value) if isinstance(attribute.value, list | tuple) else attribute.value

@@ -11,7 +11,7 @@ from onnx import helper
 from onnxweave.cuda.stream import Array
 from onnxweave.graph import protos
 from onnxweave.graph.inject import Call, isolate
-from onnxweave.graph.rewrites.editor import is_weight
+from onnxweave.graph.weights import is_weight
 from onnxweave.measure.inputs import store
 from onnxweave.measure.lab import Failed
 from onnxweave.measure.programs import BlasStep

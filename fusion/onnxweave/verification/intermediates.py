@@ -13,7 +13,7 @@ from onnx import helper
 from onnxweave.graph import protos
 from onnxweave.graph.bodies import scanned_axes
 from onnxweave.graph.inject import Call
-from onnxweave.graph.rewrites.editor import is_weight, read_weight
+from onnxweave.graph.weights import is_weight, read_weight
 from onnxweave.graph.workspace import Workspace
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import Feeds

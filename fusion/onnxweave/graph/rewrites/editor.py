@@ -76,22 +76,3 @@ class Editor:
     def _scope(self) -> ir.Graph:
         assert self._place.graph is not None
         return self._place.graph
-
-
-def is_weight(value: ir.Value | None) -> bool:
-    """An initializer that the caller can neither replace nor read."""
-    return (
-        value is not None
-        and value.is_initializer()
-        and not (value.is_graph_input() or value.is_graph_output())
-    )
-
-
-def read_weight(value: ir.Value) -> NDArray[Any]:
-    """A copy, so that the file's pages do not stay mapped."""
-    tensor = value.const_value
-    assert tensor is not None
-    array = np.array(tensor.numpy())
-    if isinstance(tensor, ir.ExternalTensor):
-        tensor.release()
-    return array

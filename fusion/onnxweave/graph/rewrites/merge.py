@@ -10,8 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxweave.graph.dependences import operator_name
-from onnxweave.graph.rewrites.editor import Editor, is_weight, read_weight
+from onnxweave.graph.rewrites.editor import Editor
 from onnxweave.graph.rewrites.products import Product, finish, multiply
+from onnxweave.graph.weights import is_weight, read_weight
 
 # A slice that no kernel reads must be copied. This much takes about as long as a launch.
 _MOST_COPIED_BYTES = 4 << 20

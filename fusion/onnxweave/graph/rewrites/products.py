@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from onnxweave.graph.dependences import all_nodes, operator_name
 from onnxweave.graph.facts import Facts
-from onnxweave.graph.rewrites.editor import Editor, is_weight, read_weight
+from onnxweave.graph.rewrites.editor import Editor
+from onnxweave.graph.weights import is_weight, read_weight
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.operators import FIRST_OPSET
 from onnxweave.kernels.operators.base import Kind

@@ -1,0 +1,31 @@
+"""Reading weights. A mapping of their file belongs to one call here, and ends with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+
+def is_weight(value: ir.Value | None) -> bool:
+    """An initializer that the caller can neither replace nor read."""
+    return (
+        value is not None
+        and value.is_initializer()
+        and not (value.is_graph_input() or value.is_graph_output())
+    )
+
+
+def read_weight(value: ir.Value) -> NDArray[Any]:
+    assert value.const_value is not None
+    return read_tensor(value.const_value)
+
+
+def read_tensor(tensor: ir.TensorProtocol) -> NDArray[Any]:
+    """A copy. An external tensor that is asked itself keeps its pages and a file descriptor."""
+    if isinstance(tensor, ir.ExternalTensor):
+        place = tensor.location, tensor.offset, tensor.length, tensor.dtype
+        tensor = ir.ExternalTensor(*place, shape=tensor.shape, name="", base_dir=tensor.base_dir)
+    return np.array(tensor.numpy())
