@@ -23,7 +23,8 @@ from onnxweave_service.store import statistics
 from onnxweave_service.store.database import STORE_ERRORS, cause
 from onnxweave_service.store.workers import WorkerState
 
-_PATIENCE_SECONDS = 5
+PATIENCE_SECONDS = 5
+
 _ESSENTIAL = ("database", "storage", "worker", "runtime", "server")  # Jobs need all of these.
 _TOOLS = {
     "onnxweave": ["onnxweave"],
@@ -110,7 +111,7 @@ def _fault(detail: str, remedy: str) -> Check:
 async def _read_store(service: Service, health: Health, sizes: bool) -> Check:
     ask, database = service.database.ask, service.database
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(PATIENCE_SECONDS):
             queue, workers = await ask(statistics.queue, database), await ask(service.roster.states)
             if sizes:
                 jobs = await ask(statistics.counts, database)
@@ -133,7 +134,7 @@ def _storage_use(service: Service, used: int) -> StorageUse:
 
 async def _check_storage(service: Service) -> Check:
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(PATIENCE_SECONDS):
             await service.storage.sign(service.store_id)
     except STORAGE_ERRORS as error:
         if is_disk_full(error):

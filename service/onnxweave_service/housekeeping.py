@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from onnxweave_service.chores import alongside, repeat
 from onnxweave_service.logs import fields
 from onnxweave_service.service import Service
-from onnxweave_service.store import statistics
+from onnxweave_service.store import sign_ins, statistics
 
 _RECOVERY_SECONDS = 1
 _EXPIRY_SECONDS = 60
@@ -71,6 +71,7 @@ async def _expire(service: Service) -> None:
     await ask(service.queue.reconcile)
     await ask(service.roster.prune)
     await ask(statistics.prune, service.database)
+    await ask(sign_ins.prune, service.database)
     if ttl := service.settings.job_ttl_seconds:
         moment = datetime.now(UTC) - timedelta(seconds=ttl)
         while expired := await ask(service.jobs.finished_before, moment, _BATCH):

@@ -1,7 +1,10 @@
 """Models, reports and gestures for the browser tests."""
 
+import re
+
 import onnx
 import onnx.parser
+from playwright.sync_api import expect
 
 MARKUP = "<img src=x onerror=alert(1)>"
 TOKENS = ("first-token-0123456789", "second-token-0123456789")
@@ -102,6 +105,17 @@ def open_report(page, job, report):
 def sign_in(page, token):
     page.get_by_label("Token").fill(token)
     page.keyboard.press("Enter")
+
+
+def start_slow_upload(page):
+    network = page.context.new_cdp_session(page)
+    network.send("Network.enable")
+    slow = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": 10_000}
+    network.send("Network.emulateNetworkConditions", slow)
+    large = {"name": "slow.onnx", "mimeType": "", "buffer": bytes(2_000_000)}
+    page.locator("input[type=file]").set_input_files(large)
+    page.get_by_role("button", name="Optimise").click()
+    expect(page.get_by_text(re.compile(r"[\d.]+ kB of 2 MB"))).to_be_visible()
 
 
 def open_tab(page, title):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.dashboard.helpers import TOKENS, sign_in
+from tests.dashboard.helpers import TOKENS, sign_in, start_slow_upload
 from tests.service.helpers import script, submit
 
 
@@ -41,3 +41,64 @@ def test_a_session_that_ends_asks_for_the_token_again(page, quick):
     page.context.clear_cookies()
     sign_in(page, TOKENS[0])
     expect(page.get_by_role("region", name="Workers")).to_contain_text("NVIDIA H100")
+
+
+def test_signing_out_clears_other_tabs_though_hidden_and_spoils_a_copied_cookie(page, quick):
+    job_id = submit(quick, script(), "private.onnx")
+    [copy] = page.context.cookies()
+    other = page.context.new_page()
+    other.goto(f"{quick.base_url}/#/jobs/{job_id}")
+    other.get_by_role("button", name="Delete private.onnx").click()
+    expect(other.get_by_role("dialog")).to_contain_text("private.onnx")
+    other.evaluate("Object.defineProperty(document, 'hidden', { value: true }) && null")
+
+    page.get_by_role("button", name="Sign out").click()
+    expect(other.get_by_label("Token")).to_be_visible()
+    expect(other.locator("dialog")).to_have_count(0)
+    assert "private" not in other.content()
+    page.context.add_cookies([copy])
+    assert page.evaluate("fetch('/jobs').then((response) => response.status)") == 401
+
+    sign_in(page, TOKENS[0])
+    expect(other.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def test_a_page_that_follows_a_job_leaves_when_the_sign_in_is_ended_elsewhere(
+    page, quick, tmp_path
+):
+    job_id = submit(quick, script(hold=tmp_path / "never"), "private.onnx")
+    with page.expect_response("**/events"):
+        page.goto(f"{quick.base_url}/#/jobs/{job_id}")
+    [copy] = page.context.cookies()
+    cookie = {"Cookie": f"{copy['name']}={copy['value']}"}
+    quick.delete("/session", headers=cookie).raise_for_status()
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert "private" not in page.content()
+
+
+def test_signing_out_stops_an_upload(page, quick):
+    start_slow_upload(page)
+    with page.expect_event("requestfailed", lambda request: request.url.endswith("/optimize")):
+        page.get_by_role("button", name="Sign out").click()
+    assert quick.get("/jobs").json()["jobs"] == []
+
+
+def test_the_back_button_shows_nothing_of_an_ended_sign_in(page, quick):
+    submit(quick, script(), "private.onnx")
+    expect(page.get_by_role("link", name="private.onnx")).to_be_visible()
+    page.goto(f"{quick.base_url}/jobs")
+    page.goto(f"{quick.base_url}/#/health")
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert page.go_back().status == 401
+    page.go_back()
+    expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_a_sign_out_that_fails_says_so(page, quick):
+    page.route("**/session", lambda route: route.abort(), times=1)
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_text("You are still signed in")).to_be_visible()
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_text("You are still signed in")).to_be_hidden()
+    expect(page.get_by_label("Token")).to_be_visible()

@@ -6,7 +6,7 @@ import onnx
 from playwright.sync_api import expect
 
 from onnxweave.options import MATMUL_MODES, STRATEGIES
-from tests.dashboard.helpers import drop
+from tests.dashboard.helpers import drop, start_slow_upload
 from tests.service.helpers import pair_model, script
 
 
@@ -91,15 +91,7 @@ def test_mistakes_are_named_before_anything_is_sent(page, job, real):
 
 
 def test_a_slow_upload_shows_its_progress_and_can_be_stopped(page, quick):
-    network = page.context.new_cdp_session(page)
-    network.send("Network.enable")
-    slow = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": 10_000}
-    network.send("Network.emulateNetworkConditions", slow)
-    large = {"name": "slow.onnx", "mimeType": "", "buffer": bytes(2_000_000)}
-    page.locator("input[type=file]").set_input_files(large)
-    page.get_by_role("button", name="Optimise").click()
-
-    expect(page.get_by_text(re.compile(r"[\d.]+ kB of 2 MB"))).to_be_visible()
+    start_slow_upload(page)
     page.get_by_role("button", name="Stop").click()
     expect(page.get_by_role("progressbar")).to_be_hidden()
     expect(page.get_by_role("list", name="Chosen files")).to_contain_text("slow.onnx")

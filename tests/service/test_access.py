@@ -6,7 +6,6 @@ import socket
 import httpx
 import pytest
 
-from onnxweave_service.api import access
 from tests.service.helpers import (
     problem_detail,
     running_service,
@@ -110,9 +109,8 @@ def test_a_cookie_stands_for_its_token_until_it_ends_and_not_for_other_origins(c
     problem_detail(
         browser.delete(f"/jobs/{job_id}", headers={"origin": "http://other.example"}), 403
     )
-
-    extended = "9" + browser.cookies["onnxweave_session"]
+    assert browser.get("/jobs").headers["cache-control"] == "no-store"
+    problem_detail(browser.delete("/session", headers={"origin": "http://other.example"}), 403)
+    assert browser.get("/session").json() == {"required": True, "signed_in": True}
     browser.delete("/session").raise_for_status()
     assert browser.get("/session").json() == {"required": True, "signed_in": False}
-    for value in (extended, f"1000.{access._sign(TOKENS[0], 'session 1000')}"):
-        problem_detail(browser.get("/jobs", headers={"cookie": f"onnxweave_session={value}"}), 401)

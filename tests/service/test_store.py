@@ -11,7 +11,7 @@ import pytest
 import sqlalchemy as sa
 
 from onnxweave_service.jobs import ANONYMOUS, Failure, File, Result, Submission
-from onnxweave_service.store import schema, statistics, tuning
+from onnxweave_service.store import schema, sign_ins, statistics, tuning
 from onnxweave_service.store.database import Database, database_url
 from onnxweave_service.store.jobs import JobStore, QueueFull
 from onnxweave_service.store.queue import JobQueue
@@ -19,6 +19,7 @@ from onnxweave_service.store.tickets import Tickets
 from onnxweave_service.store.workers import Profile, Roster
 from tests.service.helpers import running_service, wait_for_job
 
+VERSION_1 = Path(__file__).parent / "stores" / "version_1.sql"
 FILE = File(name="m\N{SNOWMAN}.onnx", key="key", size=5 * 10**9)
 RESULT = Result(model=FILE, report=FILE, summary="Fused.", launches={})
 PROFILE = Profile(name="w", version="0", gpu=None, started_at=datetime.now(UTC))
@@ -47,6 +48,18 @@ def test_racing_submissions_respect_the_queues_limit(database):
     assert sum(isinstance(each.exception(), QueueFull) for each in tries) == 9
     assert statistics.queue(database).depth == 3
     assert statistics.stored_bytes(database) == 3 * FILE.size
+
+
+def test_no_job_is_added_under_a_sign_in_that_has_ended(database):
+    store, submission = JobStore(database, database.tickets, 9), Submission(model=FILE, options={})
+    for name, seconds in {"live": 600, "ended": 600, "expired": 0}.items():
+        sign_ins.begin(database, name, "owner", seconds, None)
+    sign_ins.end(database, "ended")
+    for name in ("ended", "expired"):
+        with pytest.raises(sign_ins.SignedOut):
+            store.add(uuid.uuid4().hex, "owner", submission, None, name)
+    job = store.add(uuid.uuid4().hex, "owner", submission, None, "live")
+    assert [each.id for each in store.newest("owner", 9)] == [job.id]
 
 
 def test_a_worker_given_up_for_dead_cannot_touch_its_job(database):
@@ -130,9 +143,8 @@ def test_migrations_run_once_in_order_and_wholly_or_not_at_all(database, monkeyp
     assert database.rows(sa.text("SELECT tally FROM onnxweave_jobs")) == [{"tally": 1}]
 
 
-def layout(folder):
-    engine = sa.create_engine(database_url(None, folder), poolclass=sa.NullPool)
-    tables = sa.inspect(engine)
+def layout(url):
+    tables = sa.inspect(sa.create_engine(url, poolclass=sa.NullPool))
     return {
         name: (
             [
@@ -148,7 +160,7 @@ def layout(folder):
 
 def test_a_store_of_version_1_opens_whole_and_its_running_job_is_finished(tmp_path):
     connection = sqlite3.connect(tmp_path / "jobs.sqlite")
-    connection.executescript((Path(__file__).parent / "stores" / "version_1.sql").read_text())
+    connection.executescript(VERSION_1.read_text())
     connection.close()
     succeeded, failed, running = (32 * letter for letter in "abc")
     files = {
@@ -168,7 +180,30 @@ def test_a_store_of_version_1_opens_whole_and_its_running_job_is_finished(tmp_pa
         client.delete(f"/jobs/{succeeded}").raise_for_status()
         assert not (tmp_path / "storage" / "results" / succeeded).exists()
 
-    (tmp_path / "new").mkdir()
-    with contextlib.closing(Database(database_url(None, tmp_path / "new"))) as new:
-        schema.migrate(new)
-    assert layout(tmp_path) == layout(tmp_path / "new")
+
+def test_migrating_version_1_keeps_every_row_and_gives_a_new_stores_layout(backend, tmp_path):
+    url = database_url(backend.get("ONNXWEAVE_DATABASE_URL"), tmp_path)
+    dump = VERSION_1.read_text()
+    if backend:  # What version 1 wrote to PostgreSQL differs in these spellings.
+        dump = dump.replace("position INTEGER", "position BIGSERIAL")
+        dump = dump.replace(" DOUBLE", " DOUBLE PRECISION").replace("'[]',0,", "'[]',false,")
+    with contextlib.closing(Database(url)) as database:
+
+        def contents(names):
+            return {name: database.rows(sa.text(f"SELECT * FROM {name}")) for name in names}
+
+        with database.transaction() as connection:
+            for statement in dump.split(";\n")[:-1]:
+                connection.exec_driver_sql(statement)
+        before = contents(set(layout(url)) - {"onnxweave_version"})
+        assert len(before["onnxweave_jobs"]) == 3
+        assert schema.migrate(database) == "1da2be03931f4f859241e51f5e3f98b4"
+        assert contents(before) == before
+        sign_ins.begin(database, "cookie", "owner", 600, None)
+        assert sign_ins.owner(database, "cookie") == "owner"
+
+        migrated = layout(url)
+        for name in migrated:
+            database.rows(sa.text(f"DROP TABLE {name}"))
+        schema.migrate(database)
+        assert layout(url) == migrated

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import hmac
-import time
+import secrets
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -13,15 +13,15 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, Field, ValidationError
 
 from onnxweave_service.api.dependencies import TheService, service_of
-from onnxweave_service.api.problems import documented
+from onnxweave_service.api.problems import CHALLENGE, documented
 from onnxweave_service.jobs import ANONYMOUS
+from onnxweave_service.store import sign_ins
 
 router = APIRouter(tags=["access"])
 
 _COOKIE = "onnxweave_session"
 _SESSION_SECONDS = 7 * 86_400
 _MAX_SIGN_IN_BYTES = 4096
-_CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 OPEN: dict[str, Any] = {"security": [{}]}  # For OpenAPI: the route also answers without a token.
 
@@ -31,24 +31,33 @@ _bearer = HTTPBearer(auto_error=False, description="One of ONNXWEAVE_TOKENS, if 
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 
 
-async def _visitor(request: Request, bearer: Bearer) -> str | None:
-    if not (tokens := service_of(request).settings.tokens):
+async def visitor_of(request: Request, bearer: Bearer) -> str | None:
+    service = service_of(request)
+    if not (tokens := service.settings.tokens):
         return ANONYMOUS
     if bearer:
-        token = _known(bearer.credentials, tokens)
-    else:
-        token = _from_cookie(request.cookies.get(_COOKIE, ""), tokens)
-    return _sign(token, "owner") if token else None
+        return _owner(token) if (token := _known(bearer.credentials, tokens)) else None
+    if not (sign_in := _presented(request)):
+        return None
+    owner = await service.database.ask(sign_ins.owner, service.database, sign_in)
+    if owner not in {_owner(token) for token in tokens}:  # It has ended, or its token is gone.
+        return None
+    request.state.sign_in = sign_in
+    return owner
 
 
-Visitor = Annotated[str | None, Depends(_visitor)]
+def sign_in_of(request: Request) -> str | None:
+    """The sign-in that let this request in, if one has."""
+    return getattr(request.state, "sign_in", None)
 
 
 async def owner_of(request: Request, bearer: Bearer) -> str:
-    if (visitor := await _visitor(request, bearer)) is None:
-        detail = "the token is missing or wrong: send the header `Authorization: Bearer TOKEN`"
-        raise HTTPException(401, detail, _CHALLENGE)
-    return visitor
+    if (visitor := await visitor_of(request, bearer)) is not None:
+        return visitor
+    if not bearer and _presented(request):
+        raise sign_ins.SignedOut
+    detail = "the token is missing or wrong: send the header `Authorization: Bearer TOKEN`"
+    raise HTTPException(401, detail, CHALLENGE)
 
 
 Owner = Annotated[str, Depends(owner_of)]
@@ -66,20 +75,21 @@ class SignIn(BaseModel):
 _SIGN_IN_BODY = {"application/json": {"schema": SignIn.model_json_schema()}}
 
 
-@router.get("/session", openapi_extra=OPEN)
-async def get_session(service: TheService, visitor: Visitor) -> Session:
+@router.get("/session", responses=documented(503), openapi_extra=OPEN)
+async def get_session(request: Request, bearer: Bearer, service: TheService) -> Session:
     """Whether the service needs a token, and whether this request has a good one."""
+    visitor = await visitor_of(request, bearer)
     return Session(required=bool(service.settings.tokens), signed_in=visitor is not None)
 
 
 @router.post(
     "/session",
     status_code=204,
-    responses=documented(401, 403, 413, 422),
+    responses=documented(401, 403, 413, 422, 503),
     openapi_extra={"requestBody": {"required": True, "content": _SIGN_IN_BODY}},
 )
 async def sign_in(request: Request, response: Response, service: TheService) -> None:
-    """Exchanges a token for a cookie, which holds a signature and not the token."""
+    """Exchanges a token for a cookie, which holds a random secret. An earlier one ends."""
     body = b""
     async for chunk in request.stream():  # FastAPI would hold a body of any size, from anyone.
         if len(body := body + chunk) > _MAX_SIGN_IN_BYTES:
@@ -89,11 +99,14 @@ async def sign_in(request: Request, response: Response, service: TheService) -> 
     except ValidationError:
         raise HTTPException(422, 'the body must be {"token": "..."}') from None
     if not (token := _known(given, service.settings.tokens)):
-        raise HTTPException(401, "this is not one of the service's tokens", _CHALLENGE)
-    end = str(int(time.time()) + _SESSION_SECONDS)
+        raise HTTPException(401, "this is not one of the service's tokens", CHALLENGE)
+    cookie, database = secrets.token_hex(32), service.database
+    await database.ask(
+        sign_ins.begin, database, _id(cookie), _owner(token), _SESSION_SECONDS, _presented(request)
+    )
     response.set_cookie(
         _COOKIE,
-        f"{end}.{_sign(token, f'session {end}')}",
+        cookie,
         max_age=_SESSION_SECONDS,
         httponly=True,
         samesite="strict",
@@ -101,8 +114,11 @@ async def sign_in(request: Request, response: Response, service: TheService) -> 
     )
 
 
-@router.delete("/session", status_code=204, responses=documented(403))
-async def sign_out(response: Response) -> None:
+@router.delete("/session", status_code=204, responses=documented(403, 503))
+async def sign_out(request: Request, response: Response, service: TheService) -> None:
+    """Ends the cookie's sign-in on every server, with its uploads, downloads and event streams."""
+    if ended := _presented(request):
+        await service.database.ask(sign_ins.end, service.database, ended)
     response.delete_cookie(_COOKIE, httponly=True, samesite="strict")
 
 
@@ -110,14 +126,16 @@ def _known(given: str, tokens: Sequence[str]) -> str | None:
     return next((token for token in tokens if _same(token, given.strip())), None)
 
 
-def _from_cookie(cookie: str, tokens: Sequence[str]) -> str | None:
-    end, _, signature = cookie.partition(".")
-    signers = (token for token in tokens if _same(_sign(token, f"session {end}"), signature))
-    return token if (token := next(signers, None)) and int(end) > time.time() else None
+def _presented(request: Request) -> str | None:
+    return _id(cookie) if (cookie := request.cookies.get(_COOKIE)) else None
 
 
-def _sign(token: str, text: str) -> str:
-    return hmac.new(token.encode(), text.encode(), hashlib.sha256).hexdigest()
+def _id(cookie: str) -> str:
+    return hashlib.sha256(cookie.encode()).hexdigest()
+
+
+def _owner(token: str) -> str:
+    return hmac.new(token.encode(), b"owner", hashlib.sha256).hexdigest()
 
 
 def _same(secret: str, given: str) -> bool:

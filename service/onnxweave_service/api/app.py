@@ -12,6 +12,7 @@ import onnxweave
 from onnxweave_service.api import access, health_routes, job_routes, problems, submit_route
 from onnxweave_service.api.browser_guard import BrowserGuard
 from onnxweave_service.api.downloads import BINARY
+from onnxweave_service.api.sign_in_watch import SignInWatch
 from onnxweave_service.intake.inspector import Inspector
 from onnxweave_service.service import Service
 
@@ -31,6 +32,7 @@ def create_app(service: Service, inspector: Inspector) -> FastAPI:
     app.state.service, app.state.inspector = service, inspector
     problems.install(app)
     settings = service.settings
+    app.add_middleware(SignInWatch)
     app.add_middleware(BrowserGuard, any_host=bool(settings.allow_anonymous or settings.tokens))
     for routes in (submit_route, job_routes, health_routes, access):
         app.include_router(routes.router)

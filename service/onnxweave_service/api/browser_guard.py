@@ -16,7 +16,6 @@ _RESPONSE_HEADERS = {
     ),
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
 }
 
 
@@ -28,7 +27,9 @@ class BrowserGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_RESPONSE_HEADERS)
+                # The Back button shows what a browser has stored without asking, signed out or not.
+                caching = "no-cache" if scope["path"].startswith("/static/") else "no-store"
+                MutableHeaders(scope=message).update(_RESPONSE_HEADERS | {"Cache-Control": caching})
             await send(message)
 
         refusal = self._refusal(scope) if scope["type"] == "http" else None

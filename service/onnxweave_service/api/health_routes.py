@@ -1,17 +1,18 @@
 """The state of the service, for people, orchestrators and Prometheus."""
 
+import asyncio
 import contextlib
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
-from onnxweave_service.api.access import OPEN, Owner, Visitor
+from onnxweave_service.api.access import OPEN, Bearer, Owner, visitor_of
 from onnxweave_service.api.dependencies import TheService
 from onnxweave_service.api.problems import documented
-from onnxweave_service.health import Health, examine
+from onnxweave_service.health import PATIENCE_SECONDS, Health, examine
 from onnxweave_service.metrics import exposition
 from onnxweave_service.store import statistics
 from onnxweave_service.store.database import STORE_ERRORS
@@ -25,8 +26,12 @@ class Ready(BaseModel):
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health", openapi_extra=OPEN)
-async def health(service: TheService, visitor: Visitor) -> Health:
+async def health(request: Request, bearer: Bearer, service: TheService) -> Health:
     """200 for as long as the server is alive; the document says what is failing."""
+    visitor = None
+    with contextlib.suppress(TimeoutError, *STORE_ERRORS):  # A cookie is looked up in the store.
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            visitor = await visitor_of(request, bearer)
     if visitor is None:
         return (await examine(service, sizes=False)).public()
     return await examine(service)

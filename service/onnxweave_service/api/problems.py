@@ -21,8 +21,10 @@ from onnxweave_service.logs import fields
 from onnxweave_service.storage import STORAGE_ERRORS, is_disk_full
 from onnxweave_service.store.database import STORE_ERRORS, cause
 from onnxweave_service.store.jobs import QueueFull
+from onnxweave_service.store.sign_ins import SignedOut
 
 MEDIA_TYPE = "application/problem+json"
+CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 _RETRY = {"Retry-After": "10"}
 _EXAMPLES = {
@@ -106,6 +108,10 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(QueueFull)
     async def crowded(_: Request, error: QueueFull) -> JSONResponse:
         return problem(429, str(error), _RETRY)
+
+    @app.exception_handler(SignedOut)
+    async def signed_out(_: Request, error: SignedOut) -> JSONResponse:
+        return problem(401, str(error), CHALLENGE)
 
     @app.exception_handler(ClientDisconnect)
     async def abandoned(_: Request, error: ClientDisconnect) -> JSONResponse:

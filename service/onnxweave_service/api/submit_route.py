@@ -7,7 +7,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
 
-from onnxweave_service.api.access import Owner
+from onnxweave_service.api.access import Owner, sign_in_of
 from onnxweave_service.api.dependencies import TheInspector, TheService
 from onnxweave_service.api.envelope import Envelope, envelope
 from onnxweave_service.api.options import option_schemas
@@ -78,7 +78,7 @@ async def optimize(
     try:
         submission = await upload.receive()
         await inspector.check(job_id, submission, upload.advice())
-        job = await ask(service.jobs.add, job_id, owner, submission, key)
+        job = await ask(service.jobs.add, job_id, owner, submission, key, sign_in_of(request))
     except STORE_ERRORS:
         raise  # The job may have been stored all the same, and then needs its files.
     except Exception:

@@ -4,14 +4,21 @@
 
 import { Refusal, get, request } from "./api.js";
 import { byId, fill } from "./dom.js";
+import { sentence } from "./format.js";
 import { showBanner } from "./health/banner.js";
 import { createHealthPage } from "./health/page.js";
 import { createJobPage } from "./job/page.js";
 import { createJobsPage } from "./jobs/page.js";
 import { createSignIn } from "./sign-in.js";
+import { showFault } from "./widgets.js";
 
 const REFRESH_MILLISECONDS = 1000;
 const HEALTH_MILLISECONDS = 2500;
+const SIGNED_IN = { required: true, signed_in: true };
+const SIGNED_OUT = { required: true, signed_in: false };
+
+// Tabs share the cookie, and a hidden one asks the service nothing.
+const otherTabs = new BroadcastChannel("session");
 
 let signedIn = null; // Until the service has said.
 let page = null;
@@ -20,7 +27,7 @@ let health = { value: null, at: -Infinity };
 let turn = 0;
 
 function pageFor(fragment) {
-  if (!signedIn) return createSignIn(() => enter({ required: true, signed_in: true }));
+  if (!signedIn) return createSignIn(() => enterEverywhere(SIGNED_IN));
   if (fragment === "#/health") return createHealthPage();
   const id = fragment.match(/^#(?:\/jobs\/)?([\w-]+)$/)?.[1];
   return id ? createJobPage(id) : (jobsPage ??= createJobsPage());
@@ -42,20 +49,29 @@ function open() {
   poll();
 }
 
-// Nothing of one token's jobs stays on the page for the next.
+// Nothing of one sign-in stays on the page, or goes on, into the next.
 function enter(session) {
   signedIn = session.signed_in;
+  jobsPage?.stopUpload();
   jobsPage = null;
+  document.querySelector("dialog")?.close();
   health.at = -Infinity;
   byId("sign-out").hidden = !(session.required && signedIn);
+  showFault(byId("sign-out-fault"), "");
   open();
 }
 
+function enterEverywhere(session) {
+  otherTabs.postMessage(session);
+  enter(session);
+}
+
+// Health comes first, since it can say why the job store tells nothing of the sign-in.
 async function refresh() {
-  if (signedIn === null) return enter(await get("/session"));
   if (performance.now() - health.at > HEALTH_MILLISECONDS) {
     health = { value: await get("/health"), at: performance.now() };
   }
+  if (signedIn === null) return enter(await get("/session"));
   await page.refresh?.(health.value);
 }
 
@@ -71,7 +87,7 @@ async function poll() {
       refusal = error;
     }
     if (mine !== turn) return;
-    if (refusal?.status === 401) return enter({ required: true, signed_in: false });
+    if (refusal?.status === 401) return enter(SIGNED_OUT);
     showBanner(health.value, refusal);
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS));
   }
@@ -79,10 +95,12 @@ async function poll() {
 
 byId("sign-out").addEventListener("click", () =>
   request("DELETE", "/session").then(
-    () => enter({ required: true, signed_in: false }),
-    (refusal) => showBanner(health.value, refusal),
+    () => enterEverywhere(SIGNED_OUT),
+    ({ message }) =>
+      showFault(byId("sign-out-fault"), `You are still signed in. ${sentence(message)}`),
   ),
 );
+otherTabs.addEventListener("message", ({ data }) => enter(data));
 addEventListener("hashchange", () => signedIn !== null && open());
 document.addEventListener("visibilitychange", () => (document.hidden ? page?.leave?.() : poll()));
 poll();

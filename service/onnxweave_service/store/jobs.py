@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from onnxweave import InvalidInput
 from onnxweave_service.jobs import UNFINISHED, File, Job, Status, Submission
-from onnxweave_service.store import statistics
+from onnxweave_service.store import sign_ins, statistics
 from onnxweave_service.store.database import Database, timestamp
 from onnxweave_service.store.endings import end, reuse
 from onnxweave_service.store.schema import jobs
@@ -35,10 +35,19 @@ class JobStore:
         ):
             raise QueueFull(self._max_queue_length)
 
-    def add(self, job_id: str, owner: str, submission: Submission, key: str | None = None) -> Job:
+    def add(
+        self,
+        job_id: str,
+        owner: str,
+        submission: Submission,
+        key: str | None = None,
+        sign_in: str | None = None,
+    ) -> Job:
         """The new job, or the earlier one that has this idempotency key."""
         fingerprint = submission.fingerprint()
         with self._database.transaction() as connection:
+            if sign_in:
+                sign_ins.require(self._database, connection, sign_in)
             if key and (earlier := connection.execute(_by_key(owner, key)).mappings().first()):
                 job = Job.model_validate(dict(earlier))
                 if not job.submission.is_repeated_by(submission):

@@ -84,9 +84,16 @@ tuning = sa.Table(
     sa.Column("written", sa.Double, nullable=False),
     sa.Column("record", sa.JSON, nullable=False),
 )
+sign_ins = sa.Table(
+    "onnxweave_sign_ins",
+    _schema,
+    sa.Column("id", sa.Text, primary_key=True),  # The cookie's hash, which is no cookie.
+    sa.Column("owner", sa.Text, nullable=False),
+    sa.Column("expires", sa.Double, nullable=False),
+)
 
 # Entry N takes a store from version N + 1 to the next. A new store is created at the last version.
-MIGRATIONS: Sequence[Callable[[sa.Connection], None]] = ()
+MIGRATIONS: Sequence[Callable[[sa.Connection], None]] = (sign_ins.create,)
 
 
 def migrate(database: Database) -> str:

@@ -55,7 +55,9 @@ def work(settings: Settings) -> None:
 class Worker:
     def __init__(self, service: Service) -> None:
         self._service, self._ask, self._id = service, service.database.ask, service.scratch.id
-        gpu = onnxweave.local_gpu()
+        if obstacle := onnxweave.gpu_obstacle():
+            _log.warning("the worker goes on without its GPU: %s", obstacle)
+        gpu = None if obstacle else onnxweave.local_gpu()
         self.profile = Profile(
             name=f"{socket.gethostname()}:{os.getpid()}",
             version=onnxweave.__version__,

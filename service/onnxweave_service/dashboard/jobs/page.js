@@ -10,7 +10,8 @@ export function createJobsPage() {
   const form = createUpload(() => maxSize);
   const title = element("h1", { class: "unseen" }, "Jobs");
   return {
-    node: element("div", { class: "home" }, title, form, list.node),
+    node: element("div", { class: "home" }, title, form.node, list.node),
+    stopUpload: form.stop,
     refresh(health) {
       maxSize = health.limits.max_upload_size;
       return list.refresh();

@@ -74,7 +74,7 @@ export function createUpload(maxSize) {
   }
 
   addEventListener("beforeunload", (event) => stop && event.preventDefault());
-  return card("Optimise a model", null, form);
+  return { node: card("Optimise a model", null, form), stop: () => stop?.abort() };
 }
 
 async function exampleFields() {
