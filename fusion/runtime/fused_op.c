@@ -112,7 +112,18 @@ static bool apply_settings(FusedOp* op, const OrtKernelInfo* info, Error* error)
   return ok;
 }
 
+// Loading may wait for all work on the GPU, which an urgent run should not. ORT has made its device
+// current by now. The first run finds the kernels loaded, or else reports why they do not load.
+static void load_ahead(FusedOp* op) {
+  Error ignored;
+  if (op->code && op->driver.cuCtxGetCurrent(&op->context) == 0 && op->context) {
+    find_functions(op, &ignored);
+  }
+  op->context = NULL;
+}
+
 static bool prepare_for_cuda(FusedOp* op, const OrtKernelInfo* info, Error* error) {
+  load_ahead(op);
   return (op->plan.scratch_bytes.count == 0 && !op->flag) ||
          (ort_ok(ort.KernelInfoGetAllocator(info, ORT_MEMORY_DEFAULT, &op->allocator), error) &&
           ort_ok(ort.AllocatorGetInfo(op->allocator, &op->scratch_memory), error));

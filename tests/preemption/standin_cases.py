@@ -32,3 +32,11 @@ def calls_of_a_run(model, rows, graph=False, **priority):
     assert all(call.on_captured_stream == graph for call in ours)
     urgency = {call.stream: call.detail for call in created}
     return [call.function for call in ours], {urgency.get(call.stream) for call in ours}
+
+
+def loads_of_a_first_run(model):
+    """How many modules are loaded when a session opens, and in its first run."""
+    session = onnxweave.session(model, "cuda", priority=1)
+    at_opening = take_calls()
+    session.run(None, feeds(1))
+    return [sum(c.kind == "module_loads" for c in calls) for calls in (at_opening, take_calls())]

@@ -23,7 +23,7 @@ from onnxweave.runtime.sessions import CUDA_PROVIDER
 from tests.helpers import fuse, normal, parse, plain_options
 from tests.preemption.cuda_cases import two_models_in_two_threads
 from tests.preemption.models import feeds, preemptible_model, short_kernels_count
-from tests.preemption.standin_cases import calls_of_a_run
+from tests.preemption.standin_cases import calls_of_a_run, loads_of_a_first_run
 
 CHAIN = "g (float[{0}] x) => (float[{0}] y) {{ r = Relu(x)\n y = Mul(r, x) }}"
 MEMSET, WAIT, LAUNCH = "cuMemsetD32Async", "cuStreamWaitValue32_v2", "cuLaunchKernel"
@@ -41,10 +41,13 @@ def clock(monkeypatch):
     priorities._venue.cache_clear()
 
 
-def opened(**keywords):
+def opened(usual=(1e6, 1e6), **keywords):
+    """As if it had made runs of so many seconds."""
     (options := plain_options()).intra_op_num_threads = 2  # run_async needs a pool.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxweave.session(preemptible_model(), "emulator", sess_options=options, **keywords)
+    session = onnxweave.session(preemptible_model(), "emulator", sess_options=options, **keywords)
+    session.seat.client.recent.extend(usual)
+    return session
 
 
 def submit(session, given):
@@ -120,6 +123,17 @@ def test_kernels_wait_while_an_urgent_run_lasts(clock):
         assert background.seat.flag.value == LEAVE
         assert not wait([future], 0.1).done
     np.testing.assert_equal(future.result(600), expected)
+
+
+@pytest.mark.parametrize(("usual", "after"), [((), 0), ((0.01, 0.01), 0.03)])
+def test_an_urgent_run_that_loads_a_kernel_is_not_stuck_behind_its_own_flag(clock, usual, after):
+    background, urgent, given = opened(priority=0), opened(usual, priority=1), feeds(64)
+    expected = background.run(None, given)
+    with urgent.seat.scheduler.running(urgent.seat.client):
+        queued = submit(background, given)
+        clock.return_value = after
+        urgent.seat.scheduler.tick()
+        np.testing.assert_equal(queued.result(120), expected)  # A load waits for all queued work.
 
 
 def test_a_run_that_is_held_goes_on_once_it_has_waited_long_enough(clock):
@@ -199,6 +213,8 @@ def test_on_the_cuda_provider():
         def calls(*arguments, **keywords):
             return pool.submit(calls_of_a_run, model, *arguments, **keywords).result(600)
 
+        at_opening, in_the_run = pool.submit(loads_of_a_first_run, model).result(600)
+        assert at_opening and not in_the_run
         assert calls(64) == ([LAUNCH], {None})
         assert calls(1, priority=2) == ([LAUNCH], {"-2"})
         functions, _ = direct = calls(64, priority=0)
