@@ -6,10 +6,10 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt CMakeLists.txt README.md LICENSE ./
 COPY fusion fusion
 COPY service service
-# A GPU worker adds "onnxruntime-gpu[cuda,cudnn]": the libraries of ORT's CUDA provider.
-ARG PACKAGES=""
+# A GPU worker takes "[gpu]": cuBLAS, cuDNN and the rest, at the versions in constraints.txt.
+ARG EXTRAS=""
 RUN python3 -m venv /opt/onnxweave \
-    && /opt/onnxweave/bin/pip install --quiet --no-cache-dir --constraint constraints.txt . $PACKAGES
+    && /opt/onnxweave/bin/pip install --quiet --no-cache-dir --constraint constraints.txt ".$EXTRAS"
 
 FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --create-home onnxweave && install -d -o onnxweave -g onnxweave /data

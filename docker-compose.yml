@@ -69,7 +69,7 @@ services:
     build:
       context: .
       args:
-        PACKAGES: onnxruntime-gpu[cuda,cudnn]
+        EXTRAS: "[gpu]"
     deploy:
       resources:
         reservations:

@@ -3,7 +3,7 @@
 import pytest
 
 import onnxweave
-from onnxweave.runtime.sessions import CUDA_PROVIDER, provider_loads
+from onnxweave.runtime.sessions import CUDA_PROVIDER, provider_obstacle
 from onnxweave.tuning import Database
 from tests.helpers import normal, parse, save
 
@@ -28,7 +28,7 @@ def test_kernels_and_their_rivals_are_timed(tmp_path):
     assert any(record["tried"] > 1 for record in records)
     assert any(record["wins"] for record in records), "four kernels should be slower than one"
     assert report["tuning"]["basis"] == "measured"
-    if provider_loads(CUDA_PROVIDER):
+    if not provider_obstacle():
         rows = [row for row in report["bench"]["rows"] if row["provider"] == CUDA_PROVIDER]
         assert len(rows) == 4
         assert all(0 < row["p50_ms"] <= row["p99_ms"] for row in rows), rows

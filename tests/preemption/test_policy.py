@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from onnxweave.runtime.flags import LEAVE, RUN, Flag
+from onnxweave.runtime.flags import LEAVE, LEAVE_WITHOUT_WAITING, RUN, Flag
 from onnxweave.runtime.policy import PATIENCE, RELIEF, SLICE, Client, Run
 from onnxweave.runtime.scheduler import Scheduler
 
@@ -17,9 +17,10 @@ class Gpu:
         self.now, self.flags, self._memory = 0.0, {}, []
         self.scheduler = Scheduler(lambda: self.now)
 
-    def client(self, **fields):
+    def client(self, usual=(1e6, 1e6), **fields):
         self._memory.append(ctypes.c_uint64())
         client, flag = Client(**fields), Flag(ctypes.addressof(self._memory[-1]))
+        client.recent.extend(usual)
         self.scheduler.enrol(client, flag)
         self.flags[client] = flag
         return client
@@ -131,6 +132,36 @@ def test_an_endless_stream_of_short_runs_starves_no_one(gpu, priority):
     slow, fast = gpu.saturate({background: 10**6, urgent: 2}, 4000, gap=1e-6)
     assert fast == 4000
     assert slow / 4000 == pytest.approx(RELIEF / (PATIENCE + RELIEF), rel=0.25)
+
+
+def test_no_stream_waits_for_a_run_that_may_be_loading_kernels(gpu):
+    gpu.begin(gpu.client())
+    urgent = gpu.client(usual=(), priority=1)
+    for seconds in (0.05, 0.004):
+        run = gpu.begin(urgent)
+        assert gpu.values() == [LEAVE_WITHOUT_WAITING, RUN]
+        gpu.wait(seconds)
+        gpu.end(run)
+    run = gpu.begin(urgent)
+    gpu.wait(0.007)
+    assert gpu.values() == [LEAVE, RUN]
+    gpu.wait(0.002)
+    assert gpu.values() == [LEAVE_WITHOUT_WAITING, RUN]
+    gpu.end(run)
+    gpu.begin(urgent)
+    assert gpu.values() == [LEAVE, RUN]
+    with gpu.scheduler.loading():
+        assert gpu.values() == [LEAVE_WITHOUT_WAITING, RUN]
+    assert gpu.values() == [LEAVE, RUN]
+
+
+def test_a_run_that_went_on_beside_a_loading_one_does_not_count_as_short(gpu):
+    background = gpu.client(usual=())
+    gpu.begin(gpu.client(usual=(), priority=1))
+    run = gpu.begin(background)
+    gpu.wait(0.05)
+    gpu.end(run)
+    assert list(background.recent) == [0.05]
 
 
 def test_closing_lowers_every_flag_for_good(gpu):

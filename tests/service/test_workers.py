@@ -94,6 +94,13 @@ def test_a_busy_gpu_worker_leaves_the_next_job_to_another_and_they_share_measure
         assert client.get(job["links"]["report"]).json()["known"] == [newer, other]
 
 
+def test_a_worker_whose_gpu_cannot_be_used_goes_on_without(tmp_path):
+    with running_service(tmp_path, standin=True, STANDIN_GPU="V100:sm_70") as client:
+        submit(client, script(), gpu="true", priority=100)
+        assert wait_for_job(client, submit(client, script()))["status"] == "succeeded"
+        assert list(failing_checks(client)) == ["gpu"]
+
+
 def record(key, written):
     gpu = Gpu(name="T4", arch="sm_75", multiprocessors=40, cuda_version="13.0")
     timing = {"median_us": 1.0, "gain": 2.0, "rival": "ORT", "rival_us": None, "wins": None}

@@ -18,14 +18,14 @@ from onnxweave.measure.lab import Failed, Lab
 from onnxweave.measure.outcome import Outcome
 from onnxweave.measure.replay import has_blas
 from onnxweave.measure.rivals import rival_for
-from onnxweave.measure.sessions import providers
+from onnxweave.measure.sessions import TENSORRT_PROVIDER, obstacle_to
 from onnxweave.measure.tuner import Tuner
 from onnxweave.options import Options
 from onnxweave.progress import Stages
 from onnxweave.report import Bench
 from onnxweave.runtime.sessions import CUDA_PROVIDER
+from onnxweave.verification.coverage import Sample
 from onnxweave.verification.samples import Feeds
-from onnxweave.verification.whole import Sample
 
 _PROBE_SECONDS = 120
 
@@ -58,9 +58,7 @@ class Facility:
             self._obstacle = "--tune-seconds is 0"
         else:
             try:
-                rival = rival_for(
-                    CUDA_PROVIDER in self._providers, lab.run(_PROBE_SECONDS, has_blas)
-                )
+                rival = rival_for(not self._cuda_obstacle, lab.run(_PROBE_SECONDS, has_blas))
             except Failed as error:
                 self._obstacle = f"the GPU could not be used: {error}"
             else:
@@ -70,12 +68,9 @@ class Facility:
     def require_cuda(self) -> None:
         if not self._lab:
             cause = gpu_obstacle() or "no GPU with a driver was found"
-            raise Unsupported(f"bench needs an NVIDIA GPU, and {cause}")
-        if CUDA_PROVIDER not in self._providers:
-            raise Unsupported(
-                "bench needs ONNX Runtime's CUDA provider, which did not load:"
-                " it takes onnxruntime-gpu, CUDA and cuDNN"
-            )
+            raise Unsupported(f"bench needs an NVIDIA GPU, but {cause}")
+        if self._cuda_obstacle:
+            raise Unsupported(f"bench needs the CUDA provider, but {self._cuda_obstacle}")
 
     def bench(
         self, original: onnx.ModelProto, fused: onnx.ModelProto, feeds: Feeds, tf32: bool = True
@@ -83,7 +78,8 @@ class Facility:
         """The times, and whether the fused model is the better one."""
         assert self._lab
         first, second = map(self._workspace.write, (original, fused))
-        modes = every_mode(self._providers, tf32)
+        has_tensorrt = not self._obstacle_to(TENSORRT_PROVIDER)
+        modes = every_mode([CUDA_PROVIDER, *[TENSORRT_PROVIDER] * has_tensorrt], tf32)
         races = race(self._lab, first, second, feeds, modes, self._workspace)
         return described(races, self._lab, feeds), fused_is_better(races)
 
@@ -96,8 +92,8 @@ class Facility:
     ) -> Outcome:
         if not self.tuner:
             return Outcome(obstacle=self._obstacle)
-        if CUDA_PROVIDER not in self._providers:
-            return Outcome(obstacle="ONNX Runtime has no CUDA provider here")
+        if self._cuda_obstacle:
+            return Outcome(obstacle=self._cuda_obstacle)
         if not samples:
             return Outcome(obstacle="ONNX Runtime lacks one of its operators")
         with stage("bench"):
@@ -107,6 +103,12 @@ class Facility:
         return Outcome(bench, not is_better, obstacle="this is not a GPU")
 
     @functools.cached_property
-    def _providers(self) -> list[str]:
+    def _cuda_obstacle(self) -> str:
+        return self._obstacle_to(CUDA_PROVIDER)
+
+    def _obstacle_to(self, provider: str) -> str:
         assert self._lab
-        return self._lab.run(_PROBE_SECONDS, providers)
+        try:
+            return self._lab.run(_PROBE_SECONDS, obstacle_to, provider)
+        except Failed as error:
+            return f"ONNX Runtime's {provider} did not start: {error}"

@@ -24,6 +24,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _START_SECONDS = 120
+_STOP_SECONDS = 1  # An interrupted job must end within two.
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -69,7 +70,7 @@ class Lab:
             connection.close()
             process.kill()
             with suppress(subprocess.TimeoutExpired):  # A driver may hold on to it.
-                process.wait(10)
+                process.wait(_STOP_SECONDS)
 
     def _start(self) -> Connection:
         ours, theirs = socket.socketpair()

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
 
+from onnxweave.cuda.libraries import load_libraries
 from onnxweave.cuda.stream import Array
-from onnxweave.errors import Error
 from onnxweave.graph.precision import uses_types
 from onnxweave.graph.protos import all_nodes
 from onnxweave.measure.inputs import rotation
 from onnxweave.measure.rig import Rig
 from onnxweave.measure.timing import Timing, in_turn
-from onnxweave.runtime.library import runtime_library
+from onnxweave.runtime.library import library_path
 from onnxweave.runtime.ort import ort
-from onnxweave.runtime.sessions import CUDA_PROVIDER, provider_loads
+from onnxweave.runtime.sessions import CUDA_PROVIDER, provider_obstacle
 
 TENSORRT_PROVIDER = "TensorrtExecutionProvider"
 
@@ -42,20 +41,15 @@ class Entrant:
     runs_our_kernels: bool
 
 
-def providers(rig: Rig) -> list[str]:
-    """Those that load. ORT also lists one whose libraries are missing."""
-    found = []
-    for name in (CUDA_PROVIDER, TENSORRT_PROVIDER):
-        with suppress(Error):
-            found += [name] * provider_loads(name)
-    return found
+def obstacle_to(rig: Rig, provider: str) -> str:
+    return provider_obstacle(provider)
 
 
 def model_times(
     rig: Rig, inputs: Path, entrants: Sequence[Entrant], mode: Mode, rounds: int
 ) -> list[Timing | str]:
     """For each, the time of one inference, or why it has none."""
-    provider_loads(mode.provider)  # It finds NVIDIA's libraries.
+    load_libraries()
     sets = rotation(inputs, rig.most_repeats)
     timers: dict[int, Callable[[], float]] = {}
     results: dict[int, Timing | str] = {}
@@ -75,7 +69,7 @@ def _open(entrant: Entrant, mode: Mode) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     if entrant.runs_our_kernels:
-        options.register_custom_ops_library(str(runtime_library()))
+        options.register_custom_ops_library(str(library_path()))
     cuda = {"use_tf32": str(int(mode.tf32))}
     if mode.provider == TENSORRT_PROVIDER:  # What it cannot take goes to the CUDA provider.
         chain = [(mode.provider, tensorrt_options(entrant.model, mode))]

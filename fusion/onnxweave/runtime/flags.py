@@ -15,11 +15,11 @@ from typing import Any
 
 from onnxweave.cuda.driver import call
 from onnxweave.errors import Error
-from onnxweave.runtime.library import runtime_library
+from onnxweave.runtime.library import library_path
 
 RUN = 0
 LEAVE = 0xFFFFFFFF  # All blocks leave, and the stream waits.
-LEAVE_WITHOUT_WAITING = 0x7FFFFFFF  # Only the finishing launch does any work.
+LEAVE_WITHOUT_WAITING = 0x7FFFFFFF  # All blocks leave, and the finishing launch does the work.
 
 _PORTABLE_AND_MAPPED = 3
 _NON_BLOCKING = 1
@@ -44,7 +44,7 @@ class Flag:
 
     def lease(self) -> Flag:
         """From now on it falls by itself a second after it was last set."""
-        lease = ctypes.CDLL(str(runtime_library())).onnxweave_lease_flag
+        lease = ctypes.CDLL(str(library_path())).onnxweave_lease_flag
         lease.restype = c_bool
         if not lease(c_void_p(self.address)):
             raise Error("cannot start the thread that watches preemption flags")

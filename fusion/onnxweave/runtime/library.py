@@ -3,11 +3,20 @@
 from importlib import resources
 from pathlib import Path
 
+from onnxweave.cuda.libraries import load_libraries
 from onnxweave.errors import Error
 
 
 def runtime_library() -> Path:
-    """The library to give to `SessionOptions.register_custom_ops_library`."""
+    """The library to give to `SessionOptions.register_custom_ops_library`.
+
+    On a machine with an NVIDIA driver, this also loads what ORT's CUDA provider will need.
+    """
+    load_libraries()
+    return library_path()
+
+
+def library_path() -> Path:
     library = resources.files("onnxweave") / "lib" / "libonnxweave_runtime.so"
     if not library.is_file():
         raise Error("onnxweave's runtime library was not built: install the package with pip")

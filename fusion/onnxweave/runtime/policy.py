@@ -3,11 +3,18 @@
 The highest priority wins. Among equals, the run with the shortest remaining time wins, unless one
 of them has a share: then the session that has had the least time for its share does. SMs that the
 winner does not need go to the next in the same order.
+
+Loading a kernel may wait for all that is queued on the GPU (CUDA programming guide, "Lazy
+Loading"), and ORT, cuBLAS and cuDNN load theirs at the first launch. A stream that waits for the
+loading run to end would then hold that run. So none waits while a run may be loading: during a
+session's first runs, and from when a run is overdue.
 """
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from onnxweave.runtime.flags import LEAVE, RUN
 
@@ -15,6 +22,8 @@ SLICE = 0.005  # Seconds between decisions while sessions compete.
 PATIENCE = 0.1  # A session that has been held this long runs too, whatever its priority,
 RELIEF = 0.01  # and for this long.
 _NEWEST_WEIGHT = 0.25  # Of the latest run, in the expected duration.
+_OVERDUE = 2  # Times a session's usual run,
+_RECENT_RUNS = 9  # which is the median of so many.
 
 
 @dataclass(eq=False)
@@ -29,6 +38,7 @@ class Client:
     owed: float = 0  # Seconds held, less what it has been repaid.
     is_relieved: bool = False
     flag: int = RUN
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_RUNS))  # Unblocked.
 
     @property
     def weight(self) -> float:
@@ -39,11 +49,18 @@ class Client:
 class Run:
     client: Client
     served: float = 0
+    unblocked: float = 0  # Seconds in which its stream was not made to wait.
 
     @property
     def remaining(self) -> float:
         """A session's first run counts as short, so that it gets measured."""
         return max((self.client.expected or 0) - self.served, 0)
+
+    @property
+    def may_be_loading(self) -> bool:
+        """A first run is slow, so it takes a second one to know what is usual."""
+        recent = self.client.recent
+        return len(recent) < 2 or self.unblocked > max(_OVERDUE * median_low(recent), SLICE)
 
 
 @dataclass
@@ -55,6 +72,10 @@ class Policy:
     @property
     def clients(self) -> list[Client]:
         return list(dict.fromkeys(run.client for run in self.runs))
+
+    @property
+    def may_be_loading(self) -> bool:
+        return any(run.may_be_loading for run in self.runs if run.client.flag != LEAVE)
 
     def begin(self, run: Run, now: float) -> None:
         self._account(now)
@@ -74,6 +95,7 @@ class Policy:
         if succeeded:
             before = run.served if client.expected is None else client.expected
             client.expected = before + _NEWEST_WEIGHT * (run.served - before)
+            client.recent.append(run.unblocked)
         client.flag = RUN
         self._decide()
 
@@ -83,8 +105,10 @@ class Policy:
 
     def _account(self, now: float) -> None:
         elapsed, self._now = now - self._now, now
+        none_waits = self.may_be_loading
         for run in self.runs:
             run.served += elapsed * (run.client.flag != LEAVE)
+            run.unblocked += elapsed * (run.client.flag != LEAVE or none_waits)
         if self._winner:
             self._winner.used += elapsed / self._winner.weight
         for client in self.clients:

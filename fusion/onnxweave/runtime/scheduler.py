@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
-from onnxweave.runtime.flags import LEAVE, RUN, Flag
+from onnxweave.runtime.flags import LEAVE, LEAVE_WITHOUT_WAITING, RUN, Flag
 from onnxweave.runtime.policy import SLICE, Client, Policy, Run
 
 
@@ -23,6 +23,7 @@ class Scheduler:
         lock = threading.Lock()
         self._changed, self._contended = threading.Condition(lock), threading.Condition(lock)
         self._is_closed, self._process = False, os.getpid()
+        self._loaders = 0
         atexit.register(self.close)
         if clock is None:
             threading.Thread(target=self._keep_time, name="onnxweave", daemon=True).start()
@@ -43,6 +44,15 @@ class Scheduler:
             succeeded = True
         finally:
             self.end(run, succeeded)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """No stream waits meanwhile, since opening a session may wait for all of them."""
+        try:
+            self._count_loaders(1)
+            yield
+        finally:
+            self._count_loaders(-1)
 
     def begin(self, run: Run) -> None:
         with self._changed:
@@ -70,12 +80,18 @@ class Scheduler:
                 self._is_closed = True
                 self._publish()
 
+    def _count_loaders(self, change: int) -> None:
+        with self._changed:
+            self._loaders += change
+            self._publish()
+
     def _is_contended(self) -> bool:
         return len(self._policy.clients) > 1
 
     def _publish(self, *also: Client) -> None:
+        highest = LEAVE_WITHOUT_WAITING if self._loaders or self._policy.may_be_loading else LEAVE
         for client in (*self._policy.clients, *also):
-            self._flags[client].set(RUN if self._is_closed else client.flag)
+            self._flags[client].set(RUN if self._is_closed else min(client.flag, highest))
         self._changed.notify_all()
 
     def _keep_time(self) -> None:

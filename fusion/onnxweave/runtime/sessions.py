@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import io
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from functools import cache
@@ -13,10 +12,11 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 from weakref import WeakSet
 
-from onnxweave.cuda.driver import SYSTEM_DRIVER, local_gpu
+from onnxweave.cuda.driver import SYSTEM_DRIVER, gpu_obstacle, local_gpu
+from onnxweave.cuda.libraries import CUDNN, LINKED, load_libraries, opens
 from onnxweave.errors import Error, InvalidInput, Unsupported
 from onnxweave.runtime.flags import Card, Flag
-from onnxweave.runtime.library import runtime_library
+from onnxweave.runtime.library import library_path
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.priorities import Claim, ScheduledSession, Seat
 
@@ -32,6 +32,7 @@ _FLAG_SETTING = "onnxweave.flag"
 _ERRORS_ONLY = 3
 # The status of a file that is no model differs between releases of ORT.
 _BAD_INPUT_SIGNS = ("INVALID_", "NO_MODEL", "Load model from", "Failed to load model")
+_GPU_REFUSAL = re.compile(r"(CUDA|CUBLAS|CUDNN) failure \d+:[^;]*")  # As ORT's cuda_call.cc has it.
 _OTHER_DEVICE = "these sess_options were used for another device: pass new ones"
 
 # Options that hold our library. ORT can neither take it out again nor accept it twice.
@@ -121,13 +122,16 @@ def _cuda_session(
     provider_options: Mapping[str, Any],
     claim: Claim | None,
 ) -> ort.InferenceSession:
+    settings = dict(provider_options)
+    if not (ordinal := str(settings.get("device_id", 0))).isdecimal():
+        raise InvalidInput(f"device_id must be a GPU's number, not {ordinal!r}")
+    if obstacle := gpu_obstacle(int(ordinal)):
+        raise _NoCuda(obstacle)
     if local_gpu() is None:
         raise _NoCuda("no NVIDIA GPU with a driver was found")
-    if CUDA_PROVIDER not in ort.get_available_providers():
-        raise _NoCuda("this ONNX Runtime has no CUDA provider (onnxruntime-gpu has)")
-    if not provider_loads(CUDA_PROVIDER, settings := dict(provider_options)):
-        raise _NoCuda("ONNX Runtime's CUDA provider did not load; it needs CUDA and cuDNN")
-    seat = Seat(claim, "", int(settings.get("device_id", 0))) if claim else None
+    if obstacle := provider_obstacle(CUDA_PROVIDER, settings):
+        raise _NoCuda(obstacle)
+    seat = Seat(claim, "", int(ordinal)) if claim else None
     if seat and "user_compute_stream" not in settings and (stream := seat.urgent_stream()):
         settings["user_compute_stream"] = str(stream)
     return _open_fused(model, options, (CUDA_PROVIDER, settings), "", seat)
@@ -142,20 +146,32 @@ def _open_fused(
 ) -> ort.InferenceSession:
     if seat is None:
         return _open(model, _with_library(options, driver), provider)
-    opened = _open(model, _with_library(options, driver, seat.flag), provider, ScheduledSession)
+    with seat.scheduler.loading():
+        opened = _open(model, _with_library(options, driver, seat.flag), provider, ScheduledSession)
     opened.seat = seat
     return opened
 
 
-def provider_loads(name: str, options: Mapping[str, Any] | None = None) -> bool:
-    """If it does not, ORT moves to the CPU and raises nothing."""
+def provider_obstacle(name: str = CUDA_PROVIDER, options: Mapping[str, Any] | None = None) -> str:
+    """Why a provider for the GPU would not work, or nothing. ORT would move quietly to the CPU."""
+    options = dict(options or {})
     if name not in ort.get_available_providers():
-        return False
-    if _takes_a_model(name, dict(options or {})):
-        return True
-    with contextlib.redirect_stdout(io.StringIO()):  # It prints what it does not find.
-        ort.preload_dlls()  # NVIDIA's wheels are not on the loader's path.
-    return _takes_a_model(name, dict(options or {}))
+        return f"this ONNX Runtime has no {name} (onnxruntime-gpu has)"
+    load_libraries()
+    try:
+        loaded = _takes_a_model(name, options)
+    except Error as error:
+        if found := _GPU_REFUSAL.search(str(error)):
+            return f"ONNX Runtime's CUDA provider could not use the GPU: {found[0].strip()}"
+        raise
+    needed = [] if loaded else [*LINKED]
+    needed += [CUDNN] * (str(options.get("enable_cudnn")).lower() not in ("0", "false"))
+    if missing := [library for library in needed if not opens(library)]:
+        return (
+            f"ONNX Runtime's CUDA provider needs {', '.join(missing)}, which onnxweave's extra"
+            ' `gpu` installs (pip install ".[gpu]")'
+        )
+    return "" if loaded else f"ONNX Runtime's {name} did not load"
 
 
 def _takes_a_model(name: str, provider_options: dict[str, Any]) -> bool:
@@ -181,7 +197,7 @@ def _with_library(
     if _setting(options, _FLAG_SETTING) != address:  # A session has copied any earlier one.
         options.add_session_config_entry(_FLAG_SETTING, address)
     if options not in _registered:
-        options.register_custom_ops_library(str(runtime_library()))
+        options.register_custom_ops_library(str(library_path()))
         _registered.add(options)
     return options
 

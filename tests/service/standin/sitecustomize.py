@@ -70,3 +70,4 @@ if "onnxweave_service.worker.child" in sys.orig_argv or "STANDIN_INSPECTS" not i
 
 _name, _, _arch = os.environ.get("STANDIN_GPU", "").partition(":")
 onnxweave.local_gpu = lambda: SimpleNamespace(name=_name, arch=_arch) if _name else None
+onnxweave.gpu_obstacle = lambda: "the GPU is too old" if _arch == "sm_70" else ""
