@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 import sys
+from contextlib import suppress
 
 import onnx
 import pytest
@@ -93,11 +94,11 @@ def test_names_in_a_summary_stay_text(tmp_path):
 def test_a_terminal_gets_a_progress_bar():
     reader, writer = pty.openpty()
     environment = {**os.environ, "TERM": "xterm"}
-    subprocess.run(
-        [*COMMAND, "analyze", EXAMPLE],
-        stdout=subprocess.DEVNULL,
-        stderr=writer,
-        env=environment,
-        check=True,
-    )
-    assert "100%" in os.read(reader, 1 << 16).decode(errors="replace")
+    command = [*COMMAND, "analyze", EXAMPLE]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=writer, env=environment):
+        os.close(writer)
+        shown = b""
+        with open(reader, "rb", buffering=0) as terminal, suppress(OSError):  # EIO is its end.
+            while chunk := terminal.read(1 << 16):
+                shown += chunk
+    assert b"100%" in shown

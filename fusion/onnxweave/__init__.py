@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onnxweave.cuda.driver import gpu_obstacle, local_gpu
     from onnxweave.emulator import emulate
     from onnxweave.graph.load import check_model
+    from onnxweave.graph.save import check_outputs
     from onnxweave.kernel import Kernel
     from onnxweave.options import Options
     from onnxweave.pipeline import analyze, bench, optimize, verify
@@ -29,6 +30,7 @@ __all__ = [
     "analyze",
     "bench",
     "check_model",
+    "check_outputs",
     "emulate",
     "gpu_obstacle",
     "local_gpu",
@@ -49,6 +51,7 @@ _HOMES = {
     "analyze": "pipeline",
     "bench": "pipeline",
     "check_model": "graph.load",
+    "check_outputs": "graph.save",
     "emulate": "emulator",
     "gpu_obstacle": "cuda.driver",
     "local_gpu": "cuda.driver",

@@ -1,3 +1,12 @@
-from onnxweave.cli import main
+from onnxweave.supervisor import supervise
 
-main()
+
+def main() -> None:
+    supervise("onnxweave")  # Before any library starts a thread.
+    from onnxweave import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

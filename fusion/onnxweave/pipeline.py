@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import onnx
 
 from onnxweave import build, reporting
-from onnxweave.cuda.driver import local_gpu
+from onnxweave.cuda.driver import again_without_a_failing_gpu, gpu_obstacle, usable_gpu
 from onnxweave.cuda.targets import ARCHITECTURES, DEFAULT_ARCHITECTURES
 from onnxweave.errors import Error, InvalidInput, Unsupported
 from onnxweave.graph.fusion import Fusion
@@ -20,7 +19,7 @@ from onnxweave.graph.input_shapes import Inputs, resolve_inputs
 from onnxweave.graph.load import load
 from onnxweave.graph.normalise import normalise
 from onnxweave.graph.regions import Site
-from onnxweave.graph.save import check_writable, data_path, save
+from onnxweave.graph.save import FilePath, check_outputs, save
 from onnxweave.graph.workspace import Workspace, temporary_workspace
 from onnxweave.kernels.matrix.precision import uses_tf32
 from onnxweave.measure.facility import Facility
@@ -30,12 +29,12 @@ from onnxweave.options import Options
 from onnxweave.planning import Planner
 from onnxweave.progress import Progress, Stages
 from onnxweave.report import Bench, Comparison, Report, Verification
+from onnxweave.tuning import Database
 from onnxweave.verification.groups import Unchecked, check_groups
 from onnxweave.verification.interface import check_interface, frozen_shapes
 from onnxweave.verification.runner import Device
 from onnxweave.verification.whole import Original, summarise, without_groups
 
-FilePath = str | os.PathLike[str]
 OnProgress = Callable[[Progress], None] | None
 
 _SHARES = {
@@ -53,17 +52,18 @@ _SHARES = {
 _ON_A_GPU = ("measure", "bench")
 
 
+@again_without_a_failing_gpu
 def optimize(
     model: FilePath, output: FilePath, *, progress: OnProgress = None, **options: Any
 ) -> Report:
     """Writes the fused form of `model` to `output`, once it is verified. See `Options`."""
     chosen, target = _options(options), Path(output)
+    others = [Database(chosen.tuning_db).path, *map(Path, filter(None, [chosen.inputs]))]
     with temporary_workspace() as workspace, Facility(chosen, workspace) as facility:
         stage = _stages([s for s in _SHARES if facility.tuner or s not in _ON_A_GPU], progress)
         with stage("load"):
+            check_outputs(model, target, others=others)
             loaded = load(Path(model), workspace)
-            for path in (target, data_path(target)):
-                check_writable(path, [Path(model), *loaded.data_files])
         planner = Planner(
             loaded.proto, chosen, facility.knowledge, facility.tuner, workspace, stage
         )
@@ -75,6 +75,7 @@ def optimize(
                 any(uses_tf32(s.region) for s in fusion.sites.values()),
             )
             fused = inject(prepared.proto, calls, prepared.facts)
+            check_interface(loaded.proto, fused)
             checks += original.check_kernels(fused, _device(), tf32)
             checks += original.check_fallback(fused)
             if failed := [check for check in checks if not check["passed"]]:
@@ -82,8 +83,10 @@ def optimize(
         outcome = facility.judge(loaded.proto, fused, original.samples, stage)
         with stage("inject"):
             better = loaded.proto if outcome.keeps_original else fused
-            save(better, workspace, target, external=bool(loaded.data_files))
-        verification = summarise(checks, _device_name(), [*original.notes, *planner.notes])
+            needed = [Path(model), *loaded.data_files, *others]
+            save(better, workspace, target, needed, external=bool(loaded.data_files))
+        notes = [*_gpu_notes(), *original.notes, *planner.notes]
+        verification = summarise(checks, _device_name(), original.unchecked, notes)
         return reporting.report(
             Path(model), planner, fusion, built, verification, outcome, stage.seconds
         )
@@ -95,11 +98,12 @@ def analyze(model: FilePath, *, progress: OnProgress = None, **options: Any) -> 
     with temporary_workspace() as workspace:
         with stage("load"):
             proto = load(Path(model), workspace).proto
-        planner = Planner(proto, chosen, Knowledge(chosen, local_gpu()), None, workspace, stage)
+        planner = Planner(proto, chosen, Knowledge(chosen, usable_gpu()), None, workspace, stage)
         fusion = planner.plan()
         return reporting.report(Path(model), planner, fusion, {}, None, Outcome(), stage.seconds)
 
 
+@again_without_a_failing_gpu
 def verify(
     original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
 ) -> Verification:
@@ -109,12 +113,14 @@ def verify(
         with stage("load"):
             first, second, inputs = _pair(original, fused, chosen, workspace)
         with stage("verify"):
-            reference = _runnable(first, inputs, workspace)
+            reference = _runnable(Original(first, inputs, workspace, second))
             checks = [
                 *reference.check_kernels(second, _device(), chosen.tf32),
                 *reference.check_fallback(second),
             ]
-    return summarise([*map(without_groups, checks)], _device_name(), reference.notes)
+    notes = [*_gpu_notes(), *reference.notes]
+    result = summarise([*map(without_groups, checks)], _device_name(), reference.unchecked, notes)
+    return {**result, "passed": result["passed"] and reference.coverage.is_enough}
 
 
 def bench(
@@ -126,7 +132,7 @@ def bench(
         facility.require_cuda()
         with stage("load"):
             first, second, inputs = _pair(original, fused, chosen, workspace)
-            feeds = _runnable(first, inputs, workspace).samples[0].feeds
+            feeds = _runnable(Original(first, inputs, workspace)).samples[0].feeds
         with stage("bench"):
             return facility.bench(first, second, feeds, chosen.tf32)[0]
 
@@ -141,8 +147,8 @@ def _pair(
     return first, second, resolve_inputs(normalise(first, workspace).graph, options)
 
 
-def _runnable(model: onnx.ModelProto, inputs: Inputs, workspace: Workspace) -> Original:
-    if not (original := Original(model, inputs, workspace)).samples:
+def _runnable(original: Original) -> Original:
+    if not original.samples:
         raise Unsupported(original.notes[0])
     return original
 
@@ -152,7 +158,7 @@ def _checked_groups(
 ) -> tuple[Fusion, dict[str, build.Built], list[Call], list[Comparison]]:
     """A group that cannot be built, or fails its check, is taken out and the rest replanned."""
     with stage("prepare"):
-        feeds = [sample.feeds for sample in planner.original.samples]
+        samples = planner.original.samples
     while True:
         fusion, checks = planner.plan(), list[Comparison]()
         sites = planner.tuned(fusion.sites)
@@ -161,9 +167,9 @@ def _checked_groups(
             with stage("verify"):
                 calls, prepared = _calls(sites, built), planner.prepared
                 found = check_groups(
-                    prepared.proto, calls, prepared.facts, feeds, workspace, _device()
+                    prepared.proto, calls, prepared.facts, samples, workspace, _device()
                 )
-                checks, faults = _sorted_out(stage.each(found, len(calls) * len(feeds)))
+                checks, faults = _sorted_out(stage.each(found, len(calls) * (len(samples) + 2)))
         if not faults:
             return fusion, built, calls, checks
         planner.exclude(faults, fusion.sites)
@@ -222,7 +228,7 @@ def _sorted_out(
         elif result["passed"]:
             checks.append(result)
         else:
-            faults[result["subject"]] = Error(result["problem"])
+            faults[result["subject"]] = Error(reporting.problem(result))
     return checks, faults
 
 
@@ -230,7 +236,7 @@ def _options(keywords: Mapping[str, Any]) -> Options:
     names = [field.name for field in dataclasses.fields(Options)]
     if unknown := sorted(set(keywords) - set(names)):
         raise InvalidInput(f"unknown option {unknown[0]!r}: the options are {', '.join(names)}")
-    options, gpu = Options(**keywords), local_gpu()
+    options, gpu = Options(**keywords), usable_gpu()
     local = (gpu.arch,) if gpu and gpu.arch in ARCHITECTURES else DEFAULT_ARCHITECTURES
     return dataclasses.replace(options, arch=options.arch or local)
 
@@ -240,8 +246,12 @@ def _stages(names: Iterable[str], progress: OnProgress) -> Stages:
 
 
 def _device() -> Device:
-    return "gpu" if local_gpu() else "emulator"
+    return "gpu" if usable_gpu() else "emulator"
 
 
 def _device_name() -> str:
-    return gpu.name if (gpu := local_gpu()) else "emulator"
+    return gpu.name if (gpu := usable_gpu()) else "emulator"
+
+
+def _gpu_notes() -> list[str]:
+    return [f"checked in the emulator: {obstacle}"] if (obstacle := gpu_obstacle()) else []

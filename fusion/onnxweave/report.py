@@ -91,6 +91,7 @@ class Skipped(TypedDict):
 class Comparison(TypedDict):
     subject: str  # "model", "fallback", or a group's name.
     device: str
+    sample: str  # What is particular to its inputs.
     shapes: dict[str, list[int]]
     relative_error: float | None  # None if it has no finite value.
     tolerance: float
@@ -104,6 +105,7 @@ class Verification(TypedDict):
     device: str
     max_relative_error: float | None
     checks: list[Comparison]
+    unchecked: list[str]  # What no sample exercised. `passed` does not speak for these.
     notes: list[str]
 
 

@@ -35,6 +35,7 @@ from onnxweave.report import (
     Verification,
 )
 from onnxweave.runtime.ort import ort
+from onnxweave.verification.samples import PLAIN
 from onnxweave.version import __version__
 
 _KEPT = "The fused model was not faster than the original, so the output is the original."
@@ -105,14 +106,18 @@ def report(
     )
 
 
+def problem(check: Comparison) -> str:
+    return check["problem"] + f" (with {check['sample']})" * (check["sample"] not in PLAIN)
+
+
 def failure(check: Comparison) -> str:
     where = (
         "on stock ONNX Runtime" if check["subject"] == "fallback" else f"on the {check['device']}"
     )
     if check["noise_floor"] <= check["tolerance"]:
-        return f"{where}, {check['problem']}"
+        return f"{where}, {problem(check)}"
     return (
-        f"{where}, {check['problem']}. The original itself moves by {check['noise_floor']:.2g} when"
+        f"{where}, {problem(check)}. The original itself moves by {check['noise_floor']:.2g} when"
         " its rounding changes: if the inputs were generated, give real ones with --inputs"
     )
 

@@ -96,23 +96,27 @@ def print_bench(bench: Bench, console: Console) -> None:
 
 
 def print_verification(verification: Verification, console: Console) -> None:
-    checks = verification["checks"]
+    checks, unchecked = verification["checks"], verification["unchecked"]
     for check in checks:
         if not check["passed"]:
-            console.print(
-                printable(f"FAILED: {check['subject']} on {check['device']}: {check['problem']}"),
-                style="red",
-            )
-    if verification["passed"] and checks:
+            what = f"{check['subject']} on {check['device']}, with {check['sample']}"
+            console.print(printable(f"FAILED: {what}: {check['problem']}"), style="red")
+    if verification["passed"]:
         error, floor = (
             verification["max_relative_error"],
             max(check["noise_floor"] for check in checks),
         )
         text = f"Verified ({verification['device']}): {len(checks)} checks passed"
         text += f", largest relative error {error:.1e}" if error is not None else ""
-        console.print(
-            text + (f", the model's own noise {floor:.1e}." if floor else "."), style="green"
-        )
+        text += f", the model's own noise {floor:.1e}." if floor else "."
+        console.print(text, style="" if unchecked else "green")
+    elif all(check["passed"] for check in checks):
+        advice = "Give inputs that exercise the model with --inputs."
+        console.print(f"NOT VERIFIED: too much is unchecked. {advice}", style="red")
+    for line in unchecked[:_MOST_ROWS]:
+        console.print(printable(f"Unchecked: {line}."), style="yellow")
+    if len(unchecked) > _MOST_ROWS:
+        console.print(f"The JSON has {len(unchecked) - _MOST_ROWS} more.", style="yellow")
     for note in verification["notes"]:
         console.print(printable(f"Note: {note}"), style="yellow")
 

@@ -14,6 +14,7 @@ import onnxweave
 from onnxweave.cli.terminal import console
 from onnxweave.cli.tuning import TuningDb
 from onnxweave.options import MATMUL_MODES, STRATEGIES, Options
+from onnxweave.outputs import write_text
 from onnxweave.progress import Progress
 from onnxweave.summary import print_bench, print_report, print_verification, printable
 
@@ -75,16 +76,14 @@ def optimize(
     tuning_db: TuningDb = None,
 ) -> None:
     """Fuse a model, verify the result and write it."""
-    from onnxweave.graph.save import check_writable, staging  # ONNX is slow to load.
-
     options = _options(context)
     if report:
-        check_writable(report, filter(None, [model, output, inputs, tuning_db]))
+        others = filter(None, [inputs, onnxweave.tuning.Database(tuning_db).path])
+        onnxweave.check_outputs(model, output, report=report, others=others)
     with _progress_bar() as progress:
         result = onnxweave.optimize(model, output, progress=progress, **options)
     if report:
-        with staging(report) as folder:
-            (folder / report.name).write_text(json.dumps(result, indent=1) + "\n")
+        write_text(report, json.dumps(result, indent=1) + "\n")
     print_report(result, console())
     console().print(printable(f"Wrote {output}. Run it with onnxweave.session({str(output)!r})."))
 

@@ -1,11 +1,11 @@
 """The files of the PTX commands. `-` is standard input."""
 
 import sys
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from onnxweave.errors import Error, InvalidInput, Unsupported
+from onnxweave.outputs import check_writable, write_text
 from onnxweave.ptx import Module, parse, source
 
 
@@ -33,28 +33,29 @@ def some_entries(module: Module) -> str:
 
 
 def check_output(path: Path | None, inputs: Iterable[str]) -> None:
-    if path is None:
-        return
-    if path.is_dir():
-        raise InvalidInput(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise InvalidInput(f"cannot write {path}: there is no folder {path.parent}")
-    if path.resolve() in {Path(name).resolve() for name in inputs}:
-        raise InvalidInput(f"writing {path} would overwrite an input")
+    if path is not None and not _is_stream(path):
+        check_writable(path, map(Path, inputs), "PTX", _is_ptx)
 
 
 def write(text: str, path: Path | None) -> None:
     """To standard output, or to `path` whole or not at all."""
     if path is None:
         sys.stdout.write(text)
-        return
-    try:
-        if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
+    elif _is_stream(path):
+        try:
             path.write_text(text, encoding="utf-8")
-            return
-        path = path.resolve()
-        with tempfile.TemporaryDirectory(prefix=".onnxweave-", dir=path.parent) as folder:
-            Path(folder, path.name).write_text(text, encoding="utf-8")
-            Path(folder, path.name).replace(path)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+        except OSError as error:
+            raise Error(f"cannot write {path}: {error.strerror}") from None
+    else:
+        write_text(path.resolve(), text)
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, which is written to and never replaced."""
+    return path.exists() and not (path.is_file() or path.is_dir())
+
+
+def _is_ptx(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(1 << 16)
+    return b"\0" not in head and b".version" in head

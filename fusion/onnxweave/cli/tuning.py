@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from onnxweave.errors import InvalidInput
+from onnxweave.outputs import check_writable, json_in, write_text
 
 app = typer.Typer(help="Carry measurements between machines.", no_args_is_help=True)
 
@@ -19,15 +20,13 @@ Exported = Annotated[Path, typer.Argument(metavar="FILE.json")]
 @app.command()
 def export(file: Exported, tuning_db: TuningDb = None) -> None:
     """Write every measurement in the tuning database to a file."""
-    from onnxweave.graph.save import check_writable, staging  # ONNX is slow to load.
     from onnxweave.tuning import Database
 
     database = Database(tuning_db)
-    check_writable(file, [database.path])
+    check_writable(file, [database.path], "an earlier export", _is_export)
     if not (records := database.export()):
         raise InvalidInput(f"{database.path} holds no measurements: optimise on a GPU first")
-    with staging(file) as folder:
-        (folder / file.name).write_text(json.dumps(records, indent=1) + "\n")
+    write_text(file, json.dumps(records, indent=1) + "\n")
     print(f"Records exported: {len(records)}.")
 
 
@@ -45,3 +44,10 @@ def import_(file: Exported, tuning_db: TuningDb = None) -> None:
     if not isinstance(records, list):
         raise InvalidInput(f"{file} is not what `onnxweave tuning export` writes")
     print(f"Records imported: {Database(tuning_db).merge(records)} of {len(records)}.")
+
+
+def _is_export(path: Path) -> bool:
+    records = json_in(path)
+    return isinstance(records, list) and all(
+        isinstance(record, dict) and "gpu" in record for record in records
+    )

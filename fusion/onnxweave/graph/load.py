@@ -64,7 +64,7 @@ def load(path: Path, workspace: Workspace) -> Loaded:
 
 
 def _read(path: Path) -> Loaded:
-    proto = _parse(path)
+    proto = parse_model(path)
     if any(graph.sparse_initializer for graph in protos.all_graphs(proto)):
         raise Unsupported(f"{path} has sparse initializers: save it with dense ones")
     external = (
@@ -86,7 +86,7 @@ def _depth(nodes: Iterable[onnx.NodeProto]) -> int:
     return max((1 + _depth(g.node) for node in nodes for g in protos.subgraphs(node)), default=0)
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def parse_model(path: Path) -> onnx.ModelProto:
     try:
         with path.open("rb") as file:
             head = file.read(256)

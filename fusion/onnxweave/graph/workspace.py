@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from onnx import numpy_helper
 from onnx.external_data_helper import ExternalDataInfo
 
 from onnxweave.graph import protos
+from onnxweave.supervisor import temporary_folder
 
 # ORT's shape inference reads small tensors, and cannot when they are external.
 INLINE_BYTES = 4096
@@ -78,8 +78,8 @@ class Workspace:
 
 @contextmanager
 def temporary_workspace() -> Iterator[Workspace]:
-    with tempfile.TemporaryDirectory(prefix="onnxweave-") as folder:
-        yield Workspace(Path(folder))
+    with temporary_folder("onnxweave-") as folder:
+        yield Workspace(folder)
 
 
 def data_bytes(tensor: onnx.TensorProto) -> int:
@@ -89,7 +89,8 @@ def data_bytes(tensor: onnx.TensorProto) -> int:
 
 
 def external_path(tensor: onnx.TensorProto, folder: Path) -> Path:
-    return folder / ExternalDataInfo(tensor).location.replace("\\", "/")
+    location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+    return folder / location.replace("\\", "/")
 
 
 def read_external(tensor: onnx.TensorProto, folder: Path) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,15 @@ from numpy.typing import NDArray
 
 FLOAT_TOLERANCE = 2e-4
 HALF_TOLERANCE = 1e-2
+HUGE = 1e9
 ALL_NOISE = 0.5  # From this noise on, a comparison says little: zeros have an error of 1.
 
 _ELEMENT_FACTOR = 5  # How much further off than the whole tensor a single element may be.
 _NOISE_FACTOR = 2
 _CHAOTIC_SHARE = 0.25  # Of a tensor's elements, which its own noise moves past the tolerance.
+# Values up to 1 are also judged apart from the larger ones, but never on a scale below this:
+# ORT's Erf, Tanh and Sigmoid are only right to about 1e-7, however small their result.
+_FINEST_SCALE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -26,33 +30,76 @@ class Verdict:
     problem: str = ""
     is_discrete: bool = False  # Whether the problem is with integers or booleans.
     moved_weights: bool = False  # Whether it took reruns with moved biases and scales.
+    is_small: bool = False  # Whether the problem shows only apart from the large values.
+    tolerance: float = 0.0
 
 
 def compare(
     names: Sequence[str],
     actual: Sequence[Any],
     expected: Sequence[Any],
-    tolerance: float,
+    tolerance: float | Sequence[float],
     neighbours: Sequence[Sequence[Any]] = (),
     may_be_chaotic: bool = False,
+    distant: Sequence[Sequence[Any]] = (),
+    is_harsh: bool = False,
 ) -> Verdict:
-    """`neighbours` are other right answers: where they stray from `expected`, so may `actual`."""
+    """`neighbours` are other right answers: where they stray from `expected`, so may `actual`.
+
+    The `distant` ones are for inputs that were moved by the tolerance itself. They show how far
+    small values depend on large ones, and for a sample that `is_harsh` they count as noise.
+    """
+    limits = tolerance if isinstance(tolerance, Sequence) else [tolerance] * len(names)
     verdicts = []
-    for number, name in enumerate(names):
+    for number, (name, limit) in enumerate(zip(names, limits, strict=True)):
         ours, theirs = list(_arrays(actual[number])), list(_arrays(expected[number]))
-        others = [list(_arrays(neighbour[number])) for neighbour in neighbours]
         if len(ours) != len(theirs):
-            return Verdict(math.inf, problem=f"{name} has {len(ours)} items, not {len(theirs)}")
-        for item, (a, b) in enumerate(zip(ours, theirs, strict=True)):
-            near = [o[item] for o in others if len(o) == len(theirs) and o[item].shape == b.shape]
+            problem = f"{name} has {len(ours)} items, not {len(theirs)}"
+            return Verdict(math.inf, problem=problem, tolerance=limit)
+        near, far = (_by_item(runs, number, theirs) for runs in (neighbours, distant))
+        for a, b, nearer, farther in zip(ours, theirs, near, far, strict=True):
+            reruns = _Reruns(nearer, farther, is_harsh, may_be_chaotic)
             with np.errstate(all="ignore"):
-                verdicts.append((name, _compare_arrays(a, b, tolerance, near, may_be_chaotic)))
-    return Verdict(
-        max((verdict.error for _, verdict in verdicts), default=0.0),
-        max((verdict.noise_floor for _, verdict in verdicts), default=0.0),
-        next((f"{name} {verdict.problem}" for name, verdict in verdicts if verdict.problem), ""),
-        next((verdict.is_discrete for _, verdict in verdicts if verdict.problem), False),
+                verdict = _compare_arrays(a, b, limit, reruns)
+            problem = verdict.problem and f"{name} {verdict.problem}"
+            verdicts.append(replace(verdict, problem=problem, tolerance=limit))
+    worst = max(
+        verdicts,
+        key=lambda verdict: (bool(verdict.problem), verdict.error, verdict.tolerance),
+        default=Verdict(tolerance=max(limits, default=0.0)),
     )
+    return replace(
+        worst,
+        error=max((verdict.error for verdict in verdicts), default=0.0),
+        noise_floor=max((verdict.noise_floor for verdict in verdicts), default=0.0),
+        is_small=any(verdict.is_small for verdict in verdicts),
+    )
+
+
+def shows_something(result: Any) -> bool:
+    """A result that is empty, or has only NaN and infinity, is the same for most faults."""
+    return any(
+        np.isfinite(array).any() if array.dtype.kind == "f" else array.size
+        for array in _arrays(result)
+    )
+
+
+@dataclass(frozen=True)
+class _Reruns:
+    near: Sequence[NDArray[Any]]
+    far: Sequence[NDArray[Any]]
+    is_harsh: bool
+    may_be_chaotic: bool
+
+
+def _by_item(
+    runs: Sequence[Sequence[Any]], number: int, expected: Sequence[NDArray[Any]]
+) -> list[list[NDArray[Any]]]:
+    alike = [items for run in runs if len(items := list(_arrays(run[number]))) == len(expected)]
+    return [
+        [items[place] for items in alike if items[place].shape == array.shape]
+        for place, array in enumerate(expected)
+    ]
 
 
 def _arrays(result: Any) -> Iterator[NDArray[Any]]:
@@ -66,11 +113,7 @@ def _arrays(result: Any) -> Iterator[NDArray[Any]]:
 
 
 def _compare_arrays(
-    actual: NDArray[Any],
-    expected: NDArray[Any],
-    tolerance: float,
-    near: Sequence[NDArray[Any]],
-    may_be_chaotic: bool,
+    actual: NDArray[Any], expected: NDArray[Any], tolerance: float, reruns: _Reruns
 ) -> Verdict:
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         found, wanted = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
@@ -78,11 +121,9 @@ def _compare_arrays(
     if actual.tobytes() == expected.tobytes() and expected.dtype != object:
         return Verdict()
     if expected.dtype.kind == "f":
-        return _compare_floats(
-            actual.ravel(), expected.ravel(), tolerance, [n.ravel() for n in near], may_be_chaotic
-        )
+        return _compare_floats(actual, expected, tolerance, reruns)
     wrong = actual != expected
-    for other in near:
+    for other in reruns.near:
         wrong &= actual != other
     if count := np.count_nonzero(wrong):
         problem = f"differs in {count} of {wrong.size} elements"
@@ -91,15 +132,11 @@ def _compare_arrays(
 
 
 def _compare_floats(
-    actual: NDArray[Any],
-    expected: NDArray[Any],
-    tolerance: float,
-    near: Sequence[NDArray[Any]],
-    may_be_chaotic: bool,
+    actual: NDArray[Any], expected: NDArray[Any], tolerance: float, reruns: _Reruns
 ) -> Verdict:
-    finite = np.isfinite(actual) & np.isfinite(expected)
+    finite = np.asarray(np.isfinite(actual) & np.isfinite(expected))
     misplaced = ~finite
-    for other in (expected, *near):
+    for other in (expected, *reruns.near):
         misplaced &= (actual != other) & ~(np.isnan(actual) & np.isnan(other))
         misplaced &= ~(np.isfinite(actual) & np.isfinite(other))
     if count := np.count_nonzero(misplaced):
@@ -111,29 +148,44 @@ def _compare_floats(
     reference = expected[finite].astype(np.float64)
     difference = np.abs(actual[finite] - reference)
     # The huge numbers of an attention mask would hide any error in the rest.
-    ordinary = np.abs(reference) < min(1e9, float(limits.max) / 4)
+    ordinary = np.abs(reference) < min(HUGE, float(limits.max) / 4)
     scale = float(np.linalg.norm(reference[ordinary]))
 
     def relative(values: NDArray[np.float64]) -> float:
         size = float(np.linalg.norm(values[ordinary]))
         return size / scale if scale else math.inf if size else 0.0
 
-    noise, floor = np.zeros_like(reference), 0.0
-    for other in near:
-        moved = np.nan_to_num(np.abs(other[finite] - reference), posinf=0)
-        noise, floor = np.fmax(noise, moved), max(floor, relative(moved))
+    def spread(others: Sequence[NDArray[Any]]) -> tuple[NDArray[np.float64], float]:
+        """How far each element has moved, and the whole tensor."""
+        each, whole = np.zeros_like(reference), 0.0
+        for other in others:
+            moved = np.nan_to_num(np.abs(other[finite] - reference), posinf=0)
+            each, whole = np.fmax(each, moved), max(whole, relative(moved))
+        return each, whole
+
+    noise, floor = spread([*reruns.near, *(reruns.far if reruns.is_harsh else ())])
     excess = np.maximum(difference - _NOISE_FACTOR * noise - float(limits.smallest_subnormal), 0)
     typical = scale / math.sqrt(int(ordinary.sum()) or 1)
-    error, problem = relative(difference), ""
+    error = relative(difference)
     # Where noise is everywhere, a few reruns show its size, but not that of each element.
-    if may_be_chaotic and error <= max(floor, min(_NOISE_FACTOR * floor, ALL_NOISE)):
+    if reruns.may_be_chaotic and error <= max(floor, min(_NOISE_FACTOR * floor, ALL_NOISE)):
         noisy = np.count_nonzero(noise > tolerance * (np.abs(reference) + typical))
         if noisy > _CHAOTIC_SHARE * noise.size:
             excess[ordinary] = 0
     if relative(excess) > tolerance:
-        problem = f"has a relative error of {error:.2g}, over {tolerance:.0e}"
-    elif count := np.count_nonzero(
-        excess > _ELEMENT_FACTOR * tolerance * (np.abs(reference) + typical)
-    ):
-        problem = f"has {count} of {expected.size} elements too far off"
-    return Verdict(error, floor, problem)
+        return Verdict(error, floor, f"has a relative error of {error:.2g}, over {tolerance:.0e}")
+    allowed = _ELEMENT_FACTOR * tolerance * (np.abs(reference) + typical)
+    if count := np.count_nonzero(excess > allowed):
+        return Verdict(error, floor, f"has {count} of {expected.size} elements too far off")
+    rest = excess - tolerance * np.abs(reference) - _NOISE_FACTOR * spread(reruns.far)[0]
+    if (hidden := _beside_large_values(np.maximum(rest, 0), reference)) > tolerance:
+        problem = f"has a relative error of {hidden:.2g} apart from its large values"
+        return Verdict(max(error, hidden), floor, f"{problem}, over {tolerance:.0e}", is_small=True)
+    return Verdict(error, floor)
+
+
+def _beside_large_values(errors: NDArray[np.float64], reference: NDArray[np.float64]) -> float:
+    """Relative to the small values alone, since those of a mask can have any size."""
+    small = reference[np.abs(reference) <= 1]
+    scale = math.sqrt(np.mean(small**2)) if small.size else 1.0
+    return float(np.linalg.norm(errors)) / math.sqrt(small.size or 1) / max(scale, _FINEST_SCALE)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,16 +19,22 @@ from onnxweave.kernels.matrix.precision import uses_tf32
 from onnxweave.report import Comparison
 from onnxweave.runtime.flags import LEAVE_WITHOUT_WAITING, RUN
 from onnxweave.runtime.plan import Launch
-from onnxweave.verification.compare import Verdict
+from onnxweave.verification.compare import Verdict, shows_something
+from onnxweave.verification.coverage import Sample
+from onnxweave.verification.group_sizes import at_other_sizes
 from onnxweave.verification.intermediates import real_inputs, with_weights
 from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner
 from onnxweave.verification.samples import Feeds, random_array
+from onnxweave.verification.search import Search
+
+_MADE_UP = "generated inputs"
+_QUICK_BYTES = 1 << 20  # With more, only the best kernel gets the harsher samples.
 
 
 @dataclass(frozen=True)
 class Unchecked:
-    """A group whose original operators run on no inputs that we have."""
+    """A group whose original operators run, or give numbers, on no inputs that we have."""
 
     group: str
     reason: str
@@ -37,7 +44,7 @@ def check_groups(
     model: onnx.ModelProto,
     calls: Sequence[Call],
     facts: Facts,
-    samples: Sequence[Feeds],
+    samples: Sequence[Sample],
     workspace: Workspace,
     device: Device,
 ) -> Iterator[Comparison | Unchecked]:
@@ -45,28 +52,86 @@ def check_groups(
     alike: dict[bytes, list[Call]] = defaultdict(list)
     for call in calls:
         alike[isolate(model, call, facts).SerializeToString()].append(call)
-    real: dict[str, list[list[Any]]] = defaultdict(list)
+    real: dict[str, list[tuple[str, list[Any]]]] = defaultdict(list)
     for sample in samples:
-        for call, inputs in real_inputs(model, calls, sample, workspace):
-            real[call.name].append(inputs)
+        for call, inputs in real_inputs(model, calls, sample.feeds, workspace):
+            real[call.name].append((sample.kind, inputs))
     for first, *others in alike.values():
-        reference = Reference(isolate(model, first, facts), workspace, uses_tf32(first.site.region))
-        runners = [
-            Runner(isolate(model, call, facts), workspace, device, flag=flag)
-            for variant in _each_variant(first)
-            for call, flag in _each_form(variant)
+        checker = _Checker(model, first, facts, workspace, device)
+        try:
+            yield from checker.check_thoroughly(real.pop(first.name, []))
+        except RunFailed as error:
+            reason = f"no inputs to check it with are known: {error}"
+            yield from (Unchecked(call.name, reason) for call in (first, *others))
+            continue
+        for call in others:
+            for kind, inputs in real.pop(call.name, []):
+                with suppress(RunFailed):
+                    yield from checker.check(call, kind, with_weights(call, inputs), runners=1)
+
+
+class _Checker:
+    """For the calls that have the same operators and code as `call`."""
+
+    def __init__(
+        self, model: onnx.ModelProto, call: Call, facts: Facts, workspace: Workspace, device: Device
+    ) -> None:
+        self._call, self._facts, self._workspace, self._device = call, facts, workspace, device
+        self._alone = isolate(model, call, facts)
+        self._reference = Reference(self._alone, workspace, uses_tf32(call.site.region))
+        self._runners = [
+            Runner(isolate(model, form, facts), workspace, device, flag=flag)
+            for variant in _each_variant(call)
+            for form, flag in _each_form(variant)
         ]
-        for call in (first, *others):
-            for inputs in real.pop(call.name, None) or [made_up_inputs(call, facts)]:
-                feeds = with_weights(call, inputs)
-                try:
-                    expected = reference.runner.run(feeds)
-                except RunFailed as error:
-                    yield Unchecked(call.name, f"no inputs to check it with are known: {error}")
-                    continue
-                chosen = runners if call is first else runners[:1]
-                verdict = _worst(call, feeds, expected, reference, chosen)
-                yield reference.record(call.name, device, feeds, verdict)
+        self._shown: set[int] = set()  # The outputs that have had a number in some check.
+
+    def check_thoroughly(self, real: Sequence[tuple[str, list[Any]]]) -> Iterator[Comparison]:
+        """Every kernel, also at other sizes and with values that the model did not bring it."""
+        call, facts, base = self._call, self._facts, None
+        for kind, inputs in [*real, (_MADE_UP, made_up_inputs(call, facts))]:
+            if kind != _MADE_UP or base is None:
+                for check in self.check(call, kind, feeds := with_weights(call, inputs)):
+                    base = base or feeds
+                    yield check
+        base = base or feeds
+        fixed = [n for n, v in zip(base, call.site.inputs, strict=True) if v in facts.constant]
+        search = Search([self._alone], [base], self._workspace)
+        search.vary(base, fixed, integers=True)
+        search.close()
+        is_quick = sum(array.nbytes for array in base.values()) <= _QUICK_BYTES
+        for kind, feeds in search.found:
+            yield from self.check(call, kind, feeds, None if is_quick else 1, is_harsh=True)
+        for kind, feeds in at_other_sizes(call, facts, base):
+            with suppress(RunFailed):
+                yield from self.check(call, kind, feeds)
+        for number, value in enumerate(call.site.outputs):
+            if number not in self._shown and facts.types[value].count != 0:
+                raise RunFailed(f"{value.name} is empty, NaN or infinite on all that were tried")
+
+    def check(
+        self,
+        call: Call,
+        kind: str,
+        feeds: Feeds,
+        runners: int | None = None,
+        is_harsh: bool = False,
+    ) -> Iterator[Comparison]:
+        """Nothing if it passes only because there is nothing to see."""
+        expected = self._reference.runner.run(feeds)
+        names = [str(value.name) for value in call.site.outputs]
+        try:
+            verdicts = [
+                self._reference.judge(names, feeds, expected, runner.run(feeds), is_harsh=is_harsh)
+                for runner in self._runners[:runners]
+            ]
+        except RunFailed as error:
+            verdicts = [Verdict(math.inf, problem=f"it did not run: {error}")]
+        worst = max(verdicts, key=lambda verdict: (bool(verdict.problem), verdict.error))
+        shown = {number for number, result in enumerate(expected) if shows_something(result)}
+        self._shown |= shown
+        if shown or worst.problem:
+            yield self._reference.record(call.name, self._device, kind, feeds, worst)
 
 
 def _each_variant(call: Call) -> Iterator[Call]:
@@ -89,19 +154,6 @@ def _each_form(call: Call) -> Iterator[tuple[Call, int | None]]:
         steps = tuple(tuple(map(forced, launches)) for launches in call.plan.steps)
         for flag in (RUN, LEAVE_WITHOUT_WAITING):
             yield replace(call, plan=replace(call.plan, steps=steps)), flag
-
-
-def _worst(
-    call: Call, feeds: Feeds, expected: list[Any], reference: Reference, runners: Sequence[Runner]
-) -> Verdict:
-    names = [str(value.name) for value in call.site.outputs]
-    try:
-        verdicts = [
-            reference.judge(names, feeds, expected, runner.run(feeds)) for runner in runners
-        ]
-    except RunFailed as error:
-        return Verdict(math.inf, problem=f"it did not run: {error}")
-    return max(verdicts, key=lambda verdict: (bool(verdict.problem), verdict.error))
 
 
 def made_up_inputs(call: Call, facts: Facts) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from onnxweave.graph import protos
+from onnxweave.graph.weights import read_tensor
 from onnxweave.graph.workspace import Workspace
+from onnxweave.verification.compare import HUGE
 from onnxweave.verification.samples import Feeds
 
 _ULPS = {2: 1, 4: 4, 8: 4}  # By the bytes of a float.
@@ -24,13 +26,22 @@ _VECTOR_LENGTHS = range(8, 1 << 16)  # Shorter ones may be exponents or scales o
 
 
 def nudged_feeds(
-    feeds: Feeds, bfloat16: Collection[str], rng: np.random.Generator, directions: Sequence[int]
+    feeds: Feeds,
+    bfloat16: Collection[str],
+    exact: Mapping[str, Sequence[float]],
+    rng: np.random.Generator,
+    directions: Sequence[int],
+    step: float = 0.0,
 ) -> Iterator[Feeds]:
-    """`bfloat16` names the inputs that the model rounds to that type."""
+    """Moved by a few units in the last place, or by the relative `step` if that is more.
+
+    `bfloat16` names the inputs that the model rounds to that type. Values in `exact` stay.
+    """
     units = {
-        name: _BFLOAT16_ULP if name in bfloat16 else _unit(array)
+        name: max(_BFLOAT16_ULP if name in bfloat16 else _unit(array), step) * movable
         for name, array in feeds.items()
         if array.dtype.kind == "f" or name in bfloat16
+        if (movable := _may_move(array, exact.get(name, ()))).any()
     }
     for _ in range(_NUDGES // 2 if units else 0):
         steps = {n: rng.choice(directions, feeds[n].shape) * unit for n, unit in units.items()}
@@ -39,15 +50,26 @@ def nudged_feeds(
 
 
 def nudged_models(
-    model: onnx.ModelProto, workspace: Workspace, rng: np.random.Generator
+    model: onnx.ModelProto, workspace: Workspace, rng: np.random.Generator, step: float = 0.0
 ) -> Iterator[onnx.ModelProto]:
     """With biases and scales moved. That reaches every layer, even if the inputs are integers."""
     for _ in range(_NUDGES if _vectors(model) else 0):
         for tensor in _vectors(nudged := protos.copy(model)):
-            array = ir.serde.deserialize_tensor(tensor, workspace.folder).numpy()
-            step = rng.choice([-1, 1], array.shape) * _unit(array) * _may_be_rounded(array)
-            tensor.CopyFrom(numpy_helper.from_array(_moved(array, step), tensor.name))
+            array = read_tensor(ir.serde.deserialize_tensor(tensor, workspace.folder))
+            steps = rng.choice([-1, 1], array.shape) * max(_unit(array), step)
+            moved = _moved(array, steps * _may_be_rounded(array) * _may_move(array, ()))
+            tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
         yield nudged
+
+
+def _may_move(array: NDArray[Any], exact: Sequence[float]) -> NDArray[np.bool_]:
+    """A mask is exact. Moved, its huge values would make noise that excuses anything."""
+    ones, zeros = np.count_nonzero(array == 1), np.count_nonzero(array == 0)
+    if ones and zeros and ones + zeros == array.size:
+        return np.zeros(array.shape, bool)
+    with np.errstate(all="ignore"):
+        is_ordinary = array.astype(np.float32) > -HUGE
+        return np.asarray(is_ordinary & ~np.isin(array, np.array(exact).astype(array.dtype)))
 
 
 def _vectors(model: onnx.ModelProto) -> list[onnx.TensorProto]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,15 +13,16 @@ import numpy as np
 import onnx
 
 from onnxweave.graph import protos
-from onnxweave.graph.precision import uses_types
+from onnxweave.graph.normalise import normalise
 from onnxweave.graph.workspace import Workspace
 from onnxweave.report import Comparison
-from onnxweave.verification.compare import FLOAT_TOLERANCE, HALF_TOLERANCE, Verdict, compare
+from onnxweave.verification.compare import HALF_TOLERANCE, Verdict, compare
+from onnxweave.verification.goals import compared_with
 from onnxweave.verification.noise import nudged_feeds, nudged_models
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import Feeds
+from onnxweave.verification.tolerances import tolerances
 
-_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _QUANTISERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
 _MOST_ROUNDS = 8
 
@@ -28,9 +30,8 @@ _MOST_ROUNDS = 8
 class Reference:
     def __init__(self, model: onnx.ModelProto, workspace: Workspace, tf32: bool = False) -> None:
         """`tf32`: whether what is judged rounds to TF32, which has the mantissa of fp16."""
-        self.tolerance = HALF_TOLERANCE if tf32 or uses_types(model, _HALVES) else FLOAT_TOLERANCE
         self.runner = Runner(model, workspace)
-        self._model, self._workspace = model, workspace
+        self._model, self._workspace, self._tf32 = model, workspace, tf32
 
     def judge(
         self,
@@ -39,39 +40,81 @@ class Reference:
         expected: Sequence[Any],
         actual: Sequence[Any],
         may_be_chaotic: bool = False,
+        is_harsh: bool = False,
     ) -> Verdict:
-        """`may_be_chaotic` is for the final check of a whole model, never a group or a rewrite."""
-        verdict = compare(names, actual, expected, self.tolerance)
-        if not (verdict.problem or self._is_quantised()):
-            return verdict
-        rng, neighbours = np.random.default_rng(0), list(self._optimised(feeds))
-        for directions in [[-1, 1]] + [[-1, 0, 1]] * (_MOST_ROUNDS - 1):
-            for nudged in nudged_feeds(feeds, self.runner.bfloat16_inputs, rng, directions):
-                with suppress(RunFailed):
-                    neighbours.append(self.runner.run(nudged))
-            verdict = compare(names, actual, expected, self.tolerance, neighbours)
-            if not verdict.is_discrete:  # Only an integer must meet its very value in a neighbour.
-                break
-        if not (verdict.problem and may_be_chaotic):
-            return verdict
-        self.runner.close()
-        for model in nudged_models(self._model, self._workspace, rng):
-            with suppress(RunFailed):
-                neighbours.append(Runner(model, self._workspace).run(feeds))
-        verdict = compare(names, actual, expected, self.tolerance, neighbours, may_be_chaotic)
-        return replace(verdict, moved_weights=True)
+        """`may_be_chaotic` is for the final check of a whole model, never a group or a rewrite.
 
-    def record(self, subject: str, device: str, feeds: Feeds, verdict: Verdict) -> Comparison:
+        A sample `is_harsh` if it was made to reach far outside the model's usual values.
+        """
+        near: list[list[Any]] = []
+        far: list[list[Any]] = []
+
+        def compared(chaotic: bool = False) -> Verdict:
+            return compare(names, actual, expected, self._tolerances, near, chaotic, far, is_harsh)
+
+        def needs_far(verdict: Verdict) -> bool:
+            return bool(verdict.problem) and (verdict.is_small or is_harsh)
+
+        if not ((verdict := compared()).problem or self._is_quantised()):
+            return verdict
+        rng, step = np.random.default_rng(0), max(self._tolerances)
+        near += self._optimised(feeds)
+        for directions in [[-1, 1]] + [[-1, 0, 1]] * (_MOST_ROUNDS - 1):
+            near += self._on_nudged_feeds(feeds, rng, directions)
+            if not (verdict := compared()).is_discrete:
+                break  # Only an integer must meet its very value in a neighbour.
+        if needs_far(verdict):
+            far += self._on_nudged_feeds(feeds, rng, [-1, 1], step)
+            verdict = compared()
+        self.runner.close()
+        if verdict.problem and may_be_chaotic:
+            near += self._of_nudged_models(feeds, rng)
+            verdict = replace(compared(chaotic=True), moved_weights=True)
+        if needs_far(verdict) and (may_be_chaotic or not far):
+            far += self._of_nudged_models(feeds, rng, step)
+            verdict = compared(may_be_chaotic)
+        return verdict
+
+    def record(
+        self, subject: str, device: str, sample: str, feeds: Feeds, verdict: Verdict
+    ) -> Comparison:
         return Comparison(
             subject=subject,
             device=device,
+            sample=sample,
             shapes={name: list(array.shape) for name, array in feeds.items()},
             relative_error=verdict.error if math.isfinite(verdict.error) else None,
-            tolerance=self.tolerance,
+            tolerance=verdict.tolerance or max(self._tolerances),
             noise_floor=verdict.noise_floor if math.isfinite(verdict.noise_floor) else 1.0,
             passed=not verdict.problem,
             problem=verdict.problem,
         )
+
+    @functools.cached_property
+    def _tolerances(self) -> list[float]:
+        if self._tf32:
+            return [HALF_TOLERANCE] * len(self._model.graph.output)
+        return tolerances(self._model, self._workspace)
+
+    @functools.cached_property
+    def _exact(self) -> dict[str, list[float]]:
+        inputs = normalise(self._model, self._workspace).graph.inputs
+        return {str(value.name): compared_with(value) for value in inputs}
+
+    def _on_nudged_feeds(
+        self, feeds: Feeds, rng: np.random.Generator, directions: Sequence[int], step: float = 0.0
+    ) -> Iterator[list[Any]]:
+        narrow = self.runner.bfloat16_inputs
+        for nudged in nudged_feeds(feeds, narrow, self._exact, rng, directions, step):
+            with suppress(RunFailed):
+                yield self.runner.run(nudged)
+
+    def _of_nudged_models(
+        self, feeds: Feeds, rng: np.random.Generator, step: float = 0.0
+    ) -> Iterator[list[Any]]:
+        for model in nudged_models(self._model, self._workspace, rng, step):
+            with suppress(RunFailed):
+                yield Runner(model, self._workspace).run(feeds)
 
     def _is_quantised(self) -> bool:
         return any(node.op_type in _QUANTISERS for node in protos.all_nodes(self._model))

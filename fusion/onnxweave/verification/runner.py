@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from typing import Any, Literal
 
 import numpy as np
@@ -13,11 +16,12 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from onnxweave.errors import Error
+from onnxweave.cuda.driver import raise_if_gpu_failed
+from onnxweave.errors import Error, InvalidInput
 from onnxweave.graph import protos
 from onnxweave.graph.dependences import RANDOM_OPERATORS
 from onnxweave.graph.precision import widened_around_calls, widened_with_rounding
-from onnxweave.graph.workspace import Workspace
+from onnxweave.graph.workspace import Workspace, data_bytes
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import device_session
 from onnxweave.verification.samples import Feeds
@@ -26,10 +30,17 @@ Device = Literal["emulator", "gpu"]
 
 _BFLOAT16 = onnx.TensorProto.BFLOAT16
 _CHILD_SECONDS = 3600
+_LOOP_SECONDS = 30
+_WEIGHT_BYTES_A_SECOND = 1 << 22
+_STOP_SECONDS = 0.25
 
 
 class RunFailed(Error):
     """ORT would not load or run a model."""
+
+
+class TooLong(RunFailed):
+    """A run was stopped at its time limit."""
 
 
 class Runner:
@@ -58,15 +69,20 @@ class Runner:
             model = widened_with_rounding(model, workspace, _BFLOAT16)
         self._path = workspace.write(model)
         self._session: ort.InferenceSession | None = None
+        # What the first run of an original may take. Later ones must not fail on a near miss.
+        self.first_limit = _loop_seconds(model)
+        self._limit = self.first_limit and self.first_limit * (20 if device else 4)
 
-    def run(self, feeds: Feeds) -> list[Any]:
+    def run(self, feeds: Feeds, seconds: float | None = None) -> list[Any]:
         try:
             if self._session is None or self._is_random:  # A session's generators move on.
                 self._session = self._open()
-            options = ort.RunOptions()
-            options.log_severity_level = 4
-            return list(self._session.run(None, self._rounded(feeds), options))
+            return _stoppable_run(self._session, self._rounded(feeds), seconds or self._limit)
+        except TooLong:
+            raise
         except Exception as error:  # ORT's errors share no narrower base.
+            if self._device == "gpu":
+                raise_if_gpu_failed(error)
             raise RunFailed(self._workspace.tidy(error)) from None
 
     def close(self) -> None:
@@ -113,6 +129,38 @@ class Runner:
             k: v.astype(narrow).astype(np.float32) if k in self.bfloat16_inputs else v
             for k, v in feeds.items()
         }
+
+
+def _loop_seconds(model: onnx.ModelProto) -> float | None:
+    """None without a Loop: every other operator ends."""
+    if all(node.op_type != "Loop" for node in protos.all_nodes(model)):
+        return None
+    weights = sum(map(data_bytes, protos.all_tensors(model)))
+    text = os.environ.get("ONNXWEAVE_LOOP_SECONDS") or str(_LOOP_SECONDS)
+    if not (text.isdecimal() and 0 < int(text) < 10**7):
+        raise InvalidInput(f"ONNXWEAVE_LOOP_SECONDS must be a number of seconds, not {text!r}")
+    return int(text) + weights // _WEIGHT_BYTES_A_SECOND
+
+
+def _stoppable_run(session: ort.InferenceSession, feeds: Feeds, seconds: float | None) -> list[Any]:
+    """On a thread of its own, so that this one can take a signal. ORT stops between two nodes."""
+    options, outcome = ort.RunOptions(), Future[list[Any]]()
+    options.log_severity_level = 4
+
+    def run() -> None:
+        try:
+            outcome.set_result(list(session.run(None, feeds, options)))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=run, daemon=True).start()
+        if not wait([outcome], seconds).done:
+            raise TooLong(f"it was stopped after {seconds:.0f} s")
+        return outcome.result()
+    finally:
+        options.terminate = True
+        wait([outcome], _STOP_SECONDS)
 
 
 def _seed(model: onnx.ModelProto) -> bool:

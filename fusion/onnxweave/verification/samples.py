@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,16 @@ from numpy.typing import NDArray
 from onnxweave.graph.input_shapes import Inputs, Shapes, is_dynamic
 
 Feeds = dict[str, NDArray[Any]]
+_Axis = tuple[str, int]
+
+TYPICAL, OTHER = PLAIN = "typical inputs", "other inputs"
 
 _PASSES_INDICES_ON = frozenset(
     {"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice"}
 )
 _SMALL = 8  # Sizes up to this are taken for batches, and larger ones for lengths.
+_SHORT = 17
+_LONGEST_RESIZED, _MOST_RESIZED = 4100, 1 << 20  # Attention grows as the square of a length.
 
 
 def typical_samples(inputs: Inputs) -> Iterator[Feeds]:
@@ -28,30 +35,68 @@ def typical_samples(inputs: Inputs) -> Iterator[Feeds]:
 
 def other_samples(inputs: Inputs) -> Iterator[Feeds]:
     """Candidates at other sizes, and last at the same size with other values."""
-    free = {
+    lengths, batches = _lengths_and_batches(inputs)
+    shortest = min(lengths.values(), default=0)
+    odd, halved = (
+        _cut(lengths, size) for size in (shortest * 3 // 5 | 1, shortest - shortest // 2)
+    )
+    changes = [{**batches, **odd}, odd, {**batches, **halved}, halved, batches]
+    for number, change in enumerate([*changes, {}]):
+        if number == len(changes) or (change and change not in changes[:number]):
+            yield _resized(inputs, change)
+
+
+def short_samples(inputs: Inputs) -> Iterator[Feeds]:
+    """Candidates that are quick to run many times."""
+    lengths, batches = _lengths_and_batches(inputs)
+    if min(lengths.values(), default=0) > _SHORT:
+        yield _resized(inputs, {**batches, **_cut(lengths, _SHORT)})
+
+
+def sized_samples(inputs: Inputs, sizes: Iterable[int]) -> Iterator[Feeds]:
+    """With each of `sizes` for the axes that are equal at the typical sizes, and for each alone."""
+    free = _free_axes(inputs)
+    alike = [[place for place in free if free[place] == size] for size in sorted({*free.values()})]
+    alone = [[place] for place in free if [place] not in alike]
+    for size, places in itertools.product(sizes, [*alike[::-1], *alone[:_SMALL]]):
+        shapes = _shapes(inputs, dict.fromkeys(places, size))
+        if sum(map(math.prod, shapes.values())) <= _MOST_RESIZED and size <= _LONGEST_RESIZED:
+            yield _generate(inputs, shapes, seed=1)
+
+
+def _free_axes(inputs: Inputs) -> dict[_Axis, int]:
+    return {
         (str(value.name), axis): inputs.shapes[str(value.name)][axis]
         for value in (() if inputs.static else inputs.values)
         for axis, dim in enumerate(value.shape or ())
         if is_dynamic(dim)
     }
+
+
+def _lengths_and_batches(inputs: Inputs) -> tuple[dict[_Axis, int], dict[_Axis, int]]:
+    """The batches are made larger."""
+    free = _free_axes(inputs)
     lengths = {place: size for place, size in free.items() if size > _SMALL}
     batches = {
         p: size + 2 for p, size in free.items() if size <= _SMALL and (p[1] == 0 or not lengths)
     }
-    # Shortening every length alike keeps such relations as total = past + new.
-    shortest = min(lengths.values(), default=0)
-    odd, halved = (
-        {place: size - cut for place, size in lengths.items()}
-        for cut in (shortest - (shortest * 3 // 5 | 1), shortest // 2)
-    )
-    changes = [{**batches, **odd}, odd, {**batches, **halved}, halved, batches]
-    for number, change in enumerate([*changes, {}]):
-        if number == len(changes) or (change and change not in changes[:number]):
-            shapes = {
-                name: tuple(change.get((name, axis), size) for axis, size in enumerate(shape))
-                for name, shape in inputs.shapes.items()
-            }
-            yield _generate(inputs, shapes, seed=1)
+    return lengths, batches
+
+
+def _cut(lengths: Mapping[_Axis, int], shortest: int) -> dict[_Axis, int]:
+    """Shortening every length alike keeps such relations as total = past + new."""
+    return {place: size - min(lengths.values()) + shortest for place, size in lengths.items()}
+
+
+def _shapes(inputs: Inputs, change: Mapping[_Axis, int]) -> Shapes:
+    return {
+        name: tuple(change.get((name, axis), size) for axis, size in enumerate(shape))
+        for name, shape in inputs.shapes.items()
+    }
+
+
+def _resized(inputs: Inputs, change: Mapping[_Axis, int]) -> Feeds:
+    return _generate(inputs, _shapes(inputs, change), seed=1)
 
 
 def random_array(

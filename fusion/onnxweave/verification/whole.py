@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx
 
 from onnxweave.errors import InvalidInput
-from onnxweave.graph.forecast import foreign_nodes
 from onnxweave.graph.input_shapes import Inputs
 from onnxweave.graph.workspace import Workspace
 from onnxweave.report import Comparison, Verification
-from onnxweave.runtime.format import DOMAIN
 from onnxweave.verification.compare import ALL_NOISE, Verdict
+from onnxweave.verification.coverage import Sample, Sampler, too_long
+from onnxweave.verification.probes import has_branches, with_branches
 from onnxweave.verification.reference import Reference
-from onnxweave.verification.runner import Device, RunFailed, Runner
-from onnxweave.verification.samples import Feeds, other_samples, typical_samples
+from onnxweave.verification.runner import Device, RunFailed, Runner, TooLong
+from onnxweave.verification.samples import PLAIN
 
 _SOME_ELEMENTS = (
     "some elements miss the tolerance, and pass only because the original's own change too when"
@@ -27,45 +25,30 @@ _SOME_ELEMENTS = (
 )
 
 
-@dataclass(frozen=True)
-class Sample:
-    feeds: Feeds
-    results: Sequence[Any]
-
-
-class Original:
+class Original(Sampler):
     """The original model, to compare others with."""
 
-    def __init__(self, model: onnx.ModelProto, inputs: Inputs, workspace: Workspace) -> None:
-        self.notes: list[str] = []
-        self._model, self._inputs, self._workspace = model, inputs, workspace
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        inputs: Inputs,
+        workspace: Workspace,
+        other: onnx.ModelProto | None = None,
+    ) -> None:
+        super().__init__(model, inputs, workspace, other)
         self._names = [output.name for output in model.graph.output]
-        self._reference = Reference(model, workspace)
+        self._references: dict[tuple[int, bool], Reference] = {}
+        self._passed_over: dict[str, None] = {}
 
-    @functools.cached_property
-    def samples(self) -> list[Sample]:
-        """There are none if the model has an operator that ORT lacks."""
-        known = {DOMAIN, *(function.domain for function in self._model.functions)}
-        if foreign := foreign_nodes(self._model, known):
-            name = f"{foreign[0].domain}.{foreign[0].op_type}".lstrip(".")
-            self.notes.append(f"the whole model was not run: ONNX Runtime lacks its {name}")
-            return []
-        try:
-            samples = [self._first_that_runs(typical_samples(self._inputs))]
-        except RunFailed as error:
-            raise InvalidInput(_refusal(self._inputs, error)) from None
-        try:
-            samples.append(self._first_that_runs(other_samples(self._inputs)))
-        except RunFailed:
-            self.notes.append("verified on one sample only: the model refuses generated inputs")
-        self._reference.runner.close()
-        return samples
+    @property
+    def unchecked(self) -> list[str]:
+        return [*self.coverage.unchecked, *self._passed_over]
 
     def matches(self, other: onnx.ModelProto) -> bool:
         """Whether `other` can be shown to give the same results on stock ORT, to each element."""
         try:
             checks = self.check_kernels(other, None, may_be_chaotic=False)
-            return bool(self.samples) and all(check["passed"] for check in checks)
+            return self.coverage.is_enough and all(check["passed"] for check in checks)
         except InvalidInput:
             return False
 
@@ -76,81 +59,103 @@ class Original:
         tf32: bool = False,
         may_be_chaotic: bool = True,
     ) -> Iterator[Comparison]:
-        judge = Reference(self._model, self._workspace, tf32) if tf32 else self._reference
-        runner = Runner(fused, self._workspace, device)
-        for sample in self.samples:
-            try:
-                actual = runner.run(sample.feeds)
-            except RunFailed as error:
-                yield self._failed("model", device or "cpu", sample, error)
-            else:
-                runner.close()
-                yield self._judged(judge, "model", device or "cpu", sample, actual, may_be_chaotic)
+        for model, samples in self._forms(fused):
+            runner = Runner(model, self.workspace, device)
+            results = [_outcome(runner, sample) for sample in samples]
+            runner.close()
+            for sample, actual in zip(samples, results, strict=True):
+                yield from self._judged("model", device, sample, actual, tf32, may_be_chaotic)
 
     def check_fallback(self, fused: onnx.ModelProto) -> Iterator[Comparison]:
-        if not self.samples:
-            return
-        try:
-            results = Runner(fused, self._workspace).run_in_child([s.feeds for s in self.samples])
-        except RunFailed as error:
-            yield self._failed("fallback", "cpu", self.samples[0], error)
-        else:
-            for sample, actual in zip(self.samples, results, strict=True):
-                yield self._judged(self._reference, "fallback", "cpu", sample, actual, True)
-
-    def _first_that_runs(self, candidates: Iterable[Feeds]) -> Sample:
-        failures = []
-        for feeds in candidates:
+        for model, samples in self._forms(fused):
             try:
-                return Sample(feeds, self._reference.runner.run(feeds))
+                results = Runner(model, self.workspace).run_in_child([s.feeds for s in samples])
             except RunFailed as error:
-                failures.append(error)
-        raise failures[0]
+                yield from self._judged("fallback", None, samples[0], error)
+            else:
+                for sample, actual in zip(samples, results, strict=True):
+                    yield from self._judged("fallback", None, sample, actual)
+
+    def _forms(self, fused: onnx.ModelProto) -> Iterator[tuple[onnx.ModelProto, list[Sample]]]:
+        if unforced := [sample for sample in self.coverage.samples if not sample.forced]:
+            yield fused, unforced
+        for sample in (sample for sample in self.coverage.samples if sample.forced):
+            if has_branches(fused, sample.forced):
+                yield with_branches(fused, sample.forced), [sample]
+            else:
+                self._passed_over[f"{sample.kind} was not run: the fused model lacks it"] = None
 
     def _judged(
         self,
-        judge: Reference,
         subject: str,
-        device: str,
+        device: Device | None,
         sample: Sample,
-        actual: Sequence[Any],
-        may_be_chaotic: bool,
-    ) -> Comparison:
-        verdict = judge.judge(self._names, sample.feeds, sample.results, actual, may_be_chaotic)
-        judge.runner.close()
-        is_hidden = not verdict.problem and verdict.error <= judge.tolerance
+        actual: Sequence[Any] | RunFailed,
+        tf32: bool = False,
+        may_be_chaotic: bool = True,
+    ) -> Iterator[Comparison]:
+        if (key := (id(sample.model), tf32)) not in self._references:
+            self._references[key] = Reference(sample.model, self.workspace, tf32)
+        judge, is_harsh = self._references[key], sample.kind not in PLAIN
+        if isinstance(actual, RunFailed):
+            verdict = Verdict(math.inf, problem=f"it did not run: {actual}")
+        else:
+            verdict = judge.judge(
+                self._names, sample.feeds, sample.results, actual, may_be_chaotic, is_harsh
+            )
+        is_hidden = not verdict.problem and verdict.error <= verdict.tolerance
         if verdict.moved_weights and is_hidden and _SOME_ELEMENTS not in self.notes:
             self.notes.append(_SOME_ELEMENTS)
-        return judge.record(subject, device, sample.feeds, verdict)
+        check = judge.record(subject, device or "cpu", sample.kind, sample.feeds, verdict)
+        if is_harsh and _drowns(check):
+            self._passed_over[f"with {sample.kind}, the model's output is all noise"] = None
+        else:
+            yield check
 
-    def _failed(self, subject: str, device: str, sample: Sample, error: RunFailed) -> Comparison:
-        verdict = Verdict(math.inf, problem=f"it did not run: {error}")
-        return self._reference.record(subject, device, sample.feeds, verdict)
 
-
-def summarise(checks: Sequence[Comparison], device: str, notes: Sequence[str]) -> Verification:
+def summarise(
+    checks: Sequence[Comparison], device: str, unchecked: Sequence[str], notes: Sequence[str]
+) -> Verification:
     errors = [check["relative_error"] for check in checks]
     return Verification(
-        passed=all(check["passed"] for check in checks),
+        passed=bool(checks) and all(check["passed"] for check in checks),
         device=device,
         max_relative_error=None if None in errors else max(filter(None, errors), default=0.0),
         checks=list(checks),
+        unchecked=list(unchecked),
         notes=[*notes, *_noise_note(checks)],
     )
 
 
 def without_groups(check: Comparison) -> Comparison:
     """Where no group is checked, an error that drowns in the noise leaves nothing verified."""
-    error, tolerance = check["relative_error"] or 0, check["tolerance"]
-    if not check["passed"] or error <= tolerance or check["noise_floor"] < ALL_NOISE:
+    if not _drowns(check):
         return check
-    problem = f"a relative error of {error:.2g} cannot be told from noise"
+    problem = f"a relative error of {check['relative_error']:.2g} cannot be told from noise"
     return {**check, "passed": False, "problem": problem}
 
 
+def _outcome(runner: Runner, sample: Sample) -> list[Any] | RunFailed:
+    try:
+        return runner.run(sample.feeds)
+    except TooLong as error:
+        raise InvalidInput(too_long("in the fused model", error)) from None
+    except RunFailed as error:
+        return error
+
+
+def _drowns(check: Comparison) -> bool:
+    is_over = (check["relative_error"] or 0) > check["tolerance"]
+    return check["passed"] and is_over and check["noise_floor"] >= ALL_NOISE
+
+
 def _noise_note(checks: Sequence[Comparison]) -> list[str]:
-    whole = (c for c in checks if c["subject"] in ("model", "fallback") and c["passed"])
-    floors = [c["noise_floor"] for c in whole if (c["relative_error"] or 0) > c["tolerance"]]
+    whole = (c for c in checks if c["subject"] in ("model", "fallback") and c["sample"] in PLAIN)
+    floors = [
+        c["noise_floor"]
+        for c in whole
+        if c["passed"] and (c["relative_error"] or 0) > c["tolerance"]
+    ]
     if not floors:
         return []
     outcome = (
@@ -159,13 +164,3 @@ def _noise_note(checks: Sequence[Comparison]) -> list[str]:
         else "so its output says little, and only the groups count as verified"
     )
     return [f"the original itself moves by {max(floors):.2g} when its rounding changes, {outcome}"]
-
-
-def _refusal(inputs: Inputs, error: RunFailed) -> str:
-    if set(inputs.given) == set(inputs.shapes):
-        return f"the model does not run on the given inputs: {error}"
-    shapes = ", ".join(f"{name} {list(shape)}" for name, shape in list(inputs.shapes.items())[:6])
-    return (
-        f"the model does not run on generated inputs ({shapes}). Give sizes that it accepts with"
-        f" --dim or --shape, or real inputs with --inputs. ONNX Runtime said: {error}"
-    )

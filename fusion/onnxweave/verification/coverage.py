@@ -1,0 +1,191 @@
+"""The original model's samples with their right answers, and what they leave unchecked."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxweave.errors import InvalidInput
+from onnxweave.graph.forecast import foreign_nodes
+from onnxweave.graph.input_shapes import Inputs
+from onnxweave.graph.weights import read_tensor
+from onnxweave.graph.workspace import Workspace, data_bytes
+from onnxweave.runtime.format import DOMAIN
+from onnxweave.verification import samples as generated
+from onnxweave.verification.compare import shows_something
+from onnxweave.verification.goals import Branch
+from onnxweave.verification.interface import overridable
+from onnxweave.verification.probes import with_branches
+from onnxweave.verification.runner import RunFailed, Runner, TooLong
+from onnxweave.verification.samples import OTHER, TYPICAL, Feeds
+from onnxweave.verification.search import Search, described
+from onnxweave.verification.variations import overridden
+
+_MOST_FORCED = 16
+_MOST_OVERRIDDEN_BYTES = 1 << 26
+
+
+@dataclass(frozen=True)
+class Sample:
+    kind: str
+    feeds: Feeds
+    results: Sequence[Any]
+    model: onnx.ModelProto  # What gave the results.
+    forced: tuple[Branch, ...] = ()
+
+
+@dataclass(frozen=True)
+class Coverage:
+    samples: list[Sample]  # Each shows something in some output.
+    unchecked: list[str]
+    is_enough: bool  # Whether each output showed, and the models test alike where nothing reached.
+
+
+class Sampler:
+    """`other` is a model that may test for other things than this one, and not just fewer."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        inputs: Inputs,
+        workspace: Workspace,
+        other: onnx.ModelProto | None = None,
+    ) -> None:
+        self.model, self.workspace = model, workspace
+        self.notes: list[str] = []
+        self._inputs, self._other = inputs, other
+
+    @property
+    def samples(self) -> list[Sample]:
+        """The plain ones, typical first. None if the model has an operator that ORT lacks."""
+        if isinstance(self._plain, InvalidInput):
+            raise self._plain
+        return self._plain
+
+    @functools.cached_property
+    def coverage(self) -> Coverage:
+        if not (samples := list(self.samples)):
+            return Coverage([], [*self.notes], False)
+        models = [self.model, *filter(None, [self._other])]
+        search = Search(models, [s.feeds for s in samples], self.workspace, self._inputs.static)
+        unchecked = self._seek(search)
+        forced = list(self._forced(search))
+        search.close()
+        runner = Runner(self.model, self.workspace)
+        for kind, feeds in search.found:
+            samples.append(Sample(kind, feeds, runner.run(feeds), self.model))
+        samples = [s for s in (*samples, *forced) if any(map(shows_something, s.results))]
+        blind = [
+            f"output {output.name!r} is empty, NaN or infinite on every sample"
+            for number, output in enumerate(self.model.graph.output)
+            if not any(shows_something(sample.results[number]) for sample in samples)
+            and not (samples and _is_always_empty(output))
+        ]
+        first, *others = ({g.signature for g in p.goals.wanted} for p in search.probed)
+        shared = first.intersection(*others) if others else None
+        unlike = [g for g in search.unmet() if shared is not None and g.signature not in shared]
+        unchecked += [f"{line}, and the models differ there" for line in described(unlike)]
+        unchecked += described(goal for goal in search.unmet(0) if goal not in unlike)
+        return Coverage(samples, [*blind, *unchecked], not (blind or unlike))
+
+    @functools.cached_property
+    def _plain(self) -> list[Sample] | InvalidInput:
+        known = {DOMAIN, *(function.domain for function in self.model.functions)}
+        if foreign := foreign_nodes(self.model, known):
+            name = f"{foreign[0].domain}.{foreign[0].op_type}".lstrip(".")
+            self.notes.append(f"the whole model was not run: ONNX Runtime lacks its {name}")
+            return []
+        runner = Runner(self.model, self.workspace)
+        try:
+            samples = [self._first(runner, TYPICAL, generated.typical_samples(self._inputs))]
+        except RunFailed as error:
+            return InvalidInput(_refusal(self._inputs, error))
+        try:
+            samples.append(self._first(runner, OTHER, generated.other_samples(self._inputs)))
+        except RunFailed:
+            self.notes.append("verified at one size only: the model refuses generated inputs")
+        return samples
+
+    def _first(self, runner: Runner, kind: str, candidates: Iterable[Feeds]) -> Sample:
+        failures = []
+        for feeds in candidates:
+            try:
+                return Sample(kind, feeds, runner.run(feeds, runner.first_limit), self.model)
+            except TooLong:
+                raise
+            except RunFailed as error:
+                failures.append(error)
+        raise failures[0]
+
+    def _seek(self, search: Search) -> list[str]:
+        base = self.samples[0].feeds
+        if not self._inputs.given:
+            base = next(filter(search.shows, generated.short_samples(self._inputs)), base)
+        unchecked = search.vary(base, fixed=[tensor.name for tensor in overridable(self.model)])
+        search.seek("sizes that reach a test", lambda: self._at_tested_sizes(search))
+        defaults, left = {}, _MOST_OVERRIDDEN_BYTES
+        for tensor in sorted(overridable(self.model), key=data_bytes):
+            if (left := left - data_bytes(tensor)) >= 0 and tensor.data_type != tensor.STRING:
+                stored = ir.serde.deserialize_tensor(tensor, self.workspace.folder)
+                defaults[tensor.name] = read_tensor(stored)
+        if defaults:
+            search.add("initializers replaced", overridden(base, defaults))
+        fed = {name for _, feeds in search.found for name in feeds} | set(self._inputs.given)
+        if kept := [tensor.name for tensor in overridable(self.model) if tensor.name not in fed]:
+            more = f" and {len(kept) - 1} more" * (len(kept) > 1)
+            unchecked.append(f"input {kept[0]!r}{more}: no sample replaces its initializer")
+        return unchecked
+
+    def _at_tested_sizes(self, search: Search) -> Iterator[Feeds]:
+        tested = (c for goal in search.unmet() if goal.depends_on_sizes for c in goal.constants)
+        near = (size for c in tested for size in (c, c + 1, c - 1, math.ceil(c * 1.125)))
+        sizes = dict.fromkeys(int(size) for size in near if size >= 1)
+        return generated.sized_samples(self._inputs, sizes)
+
+    def _forced(self, search: Search) -> Iterator[Sample]:
+        """For branches that no sample takes. They may well refuse what was not meant for them."""
+        tried, feeds = set[tuple[Branch, ...]](), self.samples[0].feeds
+        while len(tried) < _MOST_FORCED:
+            branches = (goal for goal in search.unmet(0) if goal.node.op_type == "If")
+            if not (goal := next((goal for goal in branches if goal.path not in tried), None)):
+                return
+            tried.add(goal.path)
+            if search.force(goal, feeds):
+                model = with_branches(search.probed[0].model, goal.path)
+                kind = f"a forced branch of {goal.node.name!r}"
+                with suppress(RunFailed):
+                    results = Runner(model, self.workspace).run(feeds)
+                    yield Sample(kind, feeds, results, model, goal.path)
+
+
+def too_long(where: str, error: TooLong) -> str:
+    return (
+        f"a Loop did not end {where}: {error}. Give inputs that end it sooner with --inputs, or"
+        " smaller sizes with --dim or --shape. If it needs that long, set ONNXWEAVE_LOOP_SECONDS"
+    )
+
+
+def _is_always_empty(output: onnx.ValueInfoProto) -> bool:
+    return any(
+        d.HasField("dim_value") and not d.dim_value for d in output.type.tensor_type.shape.dim
+    )
+
+
+def _refusal(inputs: Inputs, error: RunFailed) -> str:
+    is_given = set(inputs.given) == set(inputs.shapes)
+    if isinstance(error, TooLong):
+        return too_long(f"on {'the given' if is_given else 'generated'} inputs", error)
+    if is_given:
+        return f"the model does not run on the given inputs: {error}"
+    shapes = ", ".join(f"{name} {list(shape)}" for name, shape in list(inputs.shapes.items())[:6])
+    return (
+        f"the model does not run on generated inputs ({shapes}). Give sizes that it accepts with"
+        f" --dim or --shape, or real inputs with --inputs. ONNX Runtime said: {error}"
+    )

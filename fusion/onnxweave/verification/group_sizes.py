@@ -1,0 +1,80 @@
+"""A group's inputs at the sizes that take its kernels down their other paths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from onnxweave import sizes
+from onnxweave.graph.facts import Facts
+from onnxweave.graph.inject import Call
+from onnxweave.sizes import Expr, Size
+from onnxweave.verification.samples import Feeds
+
+_VECTOR = 8  # The most elements in one access.
+_LONG, _LONG_PRODUCT = (
+    1031,
+    261,
+)  # Past a block's threads, or two tiles, and a whole number of none.
+_FEW = 3
+_MOST_ELEMENTS = 1 << 20
+_MOST_AXES = 6
+
+
+def at_other_sizes(call: Call, facts: Facts, feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
+    """The values are drawn from `feeds`. Sizes that the call refuses are left out."""
+    shapes = [facts.types[value].shape for value in call.site.inputs]
+    symbols = [s for shape in shapes for size in shape for s in _symbols_in(size)]
+    typical = {symbol: facts.typical[symbol] for symbol in symbols}
+    seen, rng = [[array.shape for array in feeds.values()]], np.random.default_rng(0)
+    for kind, values in _choices(typical, call.site.region.has_products):
+        wanted = [tuple(sizes.evaluate(size, values) for size in shape) for shape in shapes]
+        arrays = list(zip(feeds.values(), wanted, strict=True))
+        if wanted not in seen and _fits(call, wanted) and all(a.size for a, _ in arrays):
+            seen.append(wanted)
+            drawn = (a if a.shape == shape else rng.choice(a.ravel(), shape) for a, shape in arrays)
+            yield kind, dict(zip(feeds, drawn, strict=True))
+
+
+def _choices(
+    typical: Mapping[Expr, int], has_products: bool
+) -> Iterator[tuple[str, dict[Expr, int]]]:
+    """Sizes that are typically equal change together, unless one is to be broadcast."""
+    whole = {s: n if n == 1 else -(-n // _VECTOR) * _VECTOR for s, n in typical.items()}
+    yield "whole vectors", whole
+    if set(typical.values()) == {1}:
+        yield "whole vectors", dict.fromkeys(typical, _VECTOR)
+    few = dict.fromkeys(typical, _FEW)
+    for size in sorted({*typical.values()})[:_MOST_AXES]:
+        for length in (_LONG_PRODUCT,) if has_products else (_LONG, _LONG + 1):
+            long = {symbol: length for symbol in typical if typical[symbol] == size}
+            yield "a long axis", {**{s: min(n, _FEW) for s, n in typical.items()}, **long}
+    for symbol in list(typical)[:_MOST_AXES]:
+        yield "an axis of size 1", {**few, symbol: 1}
+
+
+def _symbols_in(size: Size) -> Iterator[Expr]:
+    for atom in sizes.atoms(size):
+        if atom.op == "symbol":
+            yield sizes.of_atom(atom)
+        else:
+            yield from (symbol for argument in atom.args for symbol in _symbols_in(argument))
+
+
+def _fits(call: Call, shapes: list[tuple[int, ...]]) -> bool:
+    if any(size < 1 for shape in shapes for size in shape):
+        return False
+    values = {
+        symbol: size
+        for tensor, shape in zip(call.plan.inputs, shapes, strict=True)
+        for symbol, size in zip(tensor.shape, shape, strict=True)
+        if isinstance(symbol, Expr)
+    }
+    counts = [
+        sizes.substitute(tensor.count, call.site.bindings) for tensor in call.site.region.tensors
+    ]
+    return all(sizes.evaluate(check.condition, values) for check in call.plan.checks) and all(
+        isinstance(count, int) or sizes.evaluate(count, values) <= _MOST_ELEMENTS
+        for count in counts
+    )

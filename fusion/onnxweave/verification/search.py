@@ -1,0 +1,227 @@
+"""Looks for samples that exercise what the first ones do not, and knows what none does."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from onnxweave.graph import protos
+from onnxweave.graph.normalise import freeze_inputs, normalise
+from onnxweave.graph.simplify import simplify
+from onnxweave.graph.workspace import Workspace, data_bytes
+from onnxweave.verification import variations
+from onnxweave.verification.compare import shows_something
+from onnxweave.verification.goals import Branch, Goal, Goals
+from onnxweave.verification.probes import with_branches, with_probes
+from onnxweave.verification.runner import RunFailed, Runner
+from onnxweave.verification.samples import Feeds
+
+# A search makes as many runs as fit its work, in bytes of weights and their like.
+_WORK, _WORK_OF_A_NODE, _WORK_OF_AN_INPUT_BYTE = 1 << 31, 1 << 14, 256
+_FEWEST_RUNS, _MOST_RUNS = 6, 160
+_MOST_SECONDS = 60
+_SLOWDOWN = 20  # A changed sample is given up if it takes so much longer than the first.
+
+
+@dataclass(frozen=True)
+class Seen:
+    met: frozenset[Goal | int]  # A number stands for an output that shows something.
+    hazards: frozenset[Goal]
+
+
+class Probed:
+    """A model that tells which of its goals a sample meets."""
+
+    def __init__(
+        self, model: onnx.ModelProto, workspace: Workspace, frozen: Feeds | None = None
+    ) -> None:
+        """`frozen` has the only shapes that the model must take."""
+        simple, shapes = (
+            normalise(model, workspace),
+            {n: a.shape for n, a in (frozen or {}).items()},
+        )
+        freeze_inputs(simple, shapes)
+        simplify(simple, shapes)
+        self.goals = Goals(simple.graph)
+        self.model, self._workspace = workspace.serialize(simple), workspace
+        goals = [*self.goals.wanted, *self.goals.hazards]
+        self._probed, self._order = with_probes(protos.copy(self.model), goals)
+        self.runner = Runner(self._probed, workspace)
+
+    def observe(
+        self, feeds: Feeds, seconds: float | None = None, forced: Sequence[Branch] = ()
+    ) -> Seen | None:
+        """None if the model refuses the sample. One that shows in no output meets no goal."""
+        runner = Runner(with_branches(self._probed, forced), self._workspace) if forced else None
+        try:
+            *results, flags = (runner or self.runner).run(feeds, seconds)
+        except RunFailed:
+            return None
+        met = {goal for goal, flag in zip(self._order, flags, strict=True) if flag > 0}
+        hazards = frozenset(met.intersection(self.goals.hazards))
+        shown = {number for number, result in enumerate(results) if shows_something(result)}
+        return Seen(frozenset([*shown, *(met - hazards)] if shown else []), hazards)
+
+
+class Search:
+    """`found` has each new sample with what is particular to it."""
+
+    def __init__(
+        self,
+        models: Sequence[onnx.ModelProto],
+        samples: Sequence[Feeds],
+        workspace: Workspace,
+        static: bool = False,
+    ) -> None:
+        """The first model is the original. What the others test for is sought too."""
+        self.found: list[tuple[str, Feeds]] = []
+        self.probed = [Probed(m, workspace, samples[0] if static else None) for m in models]
+        self._outputs = range(len(models[0].graph.output))
+        self._met: set[Goal | int] = set()
+        self._hazards: set[Goal] = set()
+        self._tried = set(map(_digest, samples))
+        start = time.monotonic()
+        for probed, feeds in itertools.product(self.probed, samples):
+            if seen := probed.observe(feeds):
+                self._met |= seen.met
+                self._hazards |= seen.hazards
+        self._patience = _SLOWDOWN * (time.monotonic() - start) + 5
+        self._runs = _affordable_runs(models[0], samples[0])
+
+    def vary(self, base: Feeds, fixed: Collection[str] = (), integers: bool = False) -> list[str]:
+        """Adds harsher forms of `base`, then any that meet more goals. Returns what was refused.
+
+        Inputs that are `fixed` keep their values, and so do integers unless a goal needs them.
+        """
+        numbers = [name for name, array in base.items() if array.dtype.kind not in "OSUc"]
+        masks = [n for n in numbers if n not in fixed and variations.is_mask(n, base[n])]
+        setters = {name for probed in self.probed for name in probed.goals.size_setters}
+        free = [name for name in numbers if name not in {*fixed, *masks, *setters}]
+        refused = []
+        for feeds in variations.with_whole_rows(base, masks) if masks else ():
+            if not self.add("whole rows of a mask alike", [feeds]):
+                refused = ["the model refuses a mask with a whole row alike, or gives only NaN"]
+        if wide := [name for name in free if integers or variations.is_float(base[name])]:
+            tested = (goal for probed in self.probed for goal in probed.goals.wanted)
+            constants = {c for goal in tested if goal.near_inputs for c in goal.constants}
+            self.add("widely spread values", variations.widened(base, wide, sorted(constants)))
+        switches = [name for name in masks if base[name].dtype.kind == "b"]
+        self.seek("values that reach a test", lambda: self._candidates(base, free, switches))
+        return refused
+
+    def add(self, kind: str, candidates: Iterable[Feeds], only_if_new: bool = False) -> bool:
+        """Takes the first that the original runs, without a hazard that the first samples lack."""
+        for feeds in candidates:
+            if (digest := _digest(feeds)) in self._tried:
+                return True
+            self._runs -= only_if_new
+            seen = self.probed[0].observe(feeds, self._patience)
+            if only_if_new:
+                self._tried.add(digest)
+            if seen and seen.met and seen.hazards <= self._hazards:
+                others = (probed.observe(feeds, self._patience) for probed in self.probed[1:])
+                goals = (g for other in others if other for g in other.met if isinstance(g, Goal))
+                met = seen.met.union(goals)
+                if not (only_if_new and met <= self._met):
+                    self._met |= met
+                    self._tried.add(digest)
+                    self.found.append((kind, feeds))
+                    return True
+        return False
+
+    def shows(self, feeds: Feeds) -> bool:
+        seen = self.probed[0].observe(feeds, self._patience)
+        return bool(seen and seen.met and seen.hazards <= self._hazards)
+
+    def seek(self, kind: str, candidates: Callable[[], Iterator[Feeds]]) -> None:
+        end = time.monotonic() + _MOST_SECONDS
+        for feeds in candidates() if self._is_open() else ():
+            self.add(kind, [feeds], only_if_new=True)
+            if self._runs <= 0 or time.monotonic() > end or not self._is_open():
+                return
+
+    def force(self, goal: Goal, feeds: Feeds) -> bool:
+        """Whether every model shows that branch when made to take it. It then counts as met."""
+        met: set[Goal | int] = set()
+        for probed in self.probed:
+            seen = probed.observe(feeds, self._patience, goal.path)
+            goals = [other for other in (seen.met if seen else ()) if isinstance(other, Goal)]
+            if not any(other.path == goal.path for other in goals):
+                return False
+            met.update(goals)
+        self._met |= met
+        return True
+
+    def unmet(self, model: int | None = None) -> list[Goal]:
+        """Without those in a body that never ran."""
+        chosen = self.probed if model is None else [self.probed[model]]
+        return [
+            goal
+            for probed in chosen
+            for goal in probed.goals.wanted
+            if goal not in self._met and (goal.parent is None or goal.parent in self._met)
+        ]
+
+    def close(self) -> None:
+        for probed in self.probed:
+            probed.runner.close()
+
+    def _is_open(self) -> bool:
+        return bool(self.unmet()) or not self._met.issuperset(self._outputs)
+
+    def _candidates(self, base: Feeds, free: list[str], switches: list[str]) -> Iterator[Feeds]:
+        """Those for all goals take turns with those for one."""
+
+        def aimed() -> Iterator[Feeds]:
+            done: set[Goal] = set()
+            while goal := next((g for g in self.unmet() if g not in done), None):
+                done.add(goal)
+                # A goal in a body needs a sample that gets there.
+                start = self._reaching(goal.parent) or base
+                flipped = ({**start, n: ~start[n]} for n in switches if n in goal.inputs)
+                for feeds in itertools.chain(flipped, variations.aimed_at(goal, start, free)):
+                    if goal in self._met:
+                        break
+                    yield feeds
+
+        shows_all = self._met.issuperset(self._outputs)
+        needed = {name for goal in self.unmet() for name in goal.inputs}
+        general = variations.shifted(base, [n for n in free if n in needed or not shows_all])
+        for pair in itertools.zip_longest(general, aimed()):
+            yield from filter(None, pair)
+        yield from aimed()  # Those that the last samples have opened.
+
+    def _reaching(self, body: Goal | None) -> Feeds | None:
+        for _, feeds in self.found if body else ():
+            if any(seen and body in seen.met for seen in (p.observe(feeds) for p in self.probed)):
+                return feeds
+        return None
+
+
+def described(goals: Iterable[Goal]) -> list[str]:
+    alike: dict[tuple[str, str], dict[str | None, None]] = defaultdict(dict)
+    for goal in goals:
+        alike[goal.node.op_type, goal.outcome][goal.node.name] = None
+    return [
+        f"{operator} {next(iter(names))!r}{f' and {len(names) - 1} more' * (len(names) > 1)}:"
+        f" no sample {outcome}"
+        for (operator, outcome), names in alike.items()
+    ]
+
+
+def _affordable_runs(model: onnx.ModelProto, feeds: Feeds) -> int:
+    work = sum(map(data_bytes, protos.all_tensors(model)))
+    work += _WORK_OF_A_NODE * sum(1 for _ in protos.all_nodes(model))
+    work += _WORK_OF_AN_INPUT_BYTE * sum(array.nbytes for array in feeds.values())
+    return max(_FEWEST_RUNS, min(_WORK // max(work, 1), _MOST_RUNS))
+
+
+def _digest(feeds: Feeds) -> Any:
+    return tuple((n, a.shape, hashlib.sha1(a.tobytes()).digest()) for n, a in feeds.items())
