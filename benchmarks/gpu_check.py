@@ -6,6 +6,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ import time
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-BUDGET_SECONDS = 450
+BUDGET_SECONDS = 450  # For the whole run, with the build.
 
 
 class SetupError(Exception):
@@ -63,29 +64,42 @@ def prepare(wheels: Path | None, folder: Path) -> None:
 
 
 def run(arguments: argparse.Namespace, deadline: float) -> int:
+    import onnxweave
     from benchmarks.gpu_checks.target import local_target
 
     if (target := local_target()) is None:
-        raise SetupError("no NVIDIA GPU with a driver was found, so nothing was checked or timed")
+        cause = onnxweave.gpu_obstacle() or "no NVIDIA GPU with a driver was found"
+        raise SetupError(f"{cause}, so nothing was checked or timed")
 
     from benchmarks.gpu_checks.checks import CHECKS
-    from benchmarks.gpu_checks.runner import default_output, run_checks
+    from benchmarks.gpu_checks.results import Results
+    from benchmarks.gpu_checks.runner import Runner
 
     names = [check.name for check in CHECKS]
     if unknown := set(arguments.only) - set(names):
         raise SetupError(f"unknown check {min(unknown)!r}: choose from {', '.join(names)}")
     chosen = [check for check in CHECKS if check.name in (arguments.only or names)]
-    output = arguments.output or default_output(target)
-    return 0 if run_checks(chosen, target, output, deadline) else 1
+    print(f"{target.gpu.name} ({target.gpu.arch}, CUDA {target.gpu.cuda_version})", flush=True)
+    try:
+        results = Results(CHECKS, target, arguments.output)
+    except onnxweave.Error as error:
+        raise SetupError(error) from None
+    passed = Runner(target, results, deadline).run(chosen)
+    print(f"{'Passed' if passed else 'NOT PASSED'}. The results are in {results.path}")
+    return 0 if passed else 1
 
 
 def main() -> int:
     arguments = parse_arguments()
     deadline = time.monotonic() + arguments.seconds
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with tempfile.TemporaryDirectory(prefix="onnxweave-gpu-check-") as folder:
             prepare(arguments.wheels, Path(folder))
             return run(arguments, deadline)
+    except KeyboardInterrupt:
+        print("gpu_check: stopped. Another run goes on from the saved results", file=sys.stderr)
+        return 1
     except ModuleNotFoundError as error:
         print(f"gpu_check: {error}: install it, or bring its wheel with --wheels", file=sys.stderr)
     except (SetupError, OSError) as error:

@@ -17,9 +17,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    from onnxweave.cuda.driver import local_gpu
+    from onnxweave.cuda.driver import gpu_obstacle, usable_gpu
 
-    if local_gpu() is None:
+    if usable_gpu() is None:
+        reason = gpu_obstacle() or "needs an NVIDIA GPU and its driver"
         for item in items:
             if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and its driver"))
+                item.add_marker(pytest.mark.skip(reason=reason))

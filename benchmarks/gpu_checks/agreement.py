@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import onnx
 
 import onnxweave
 from benchmarks.gpu_checks.compare import close, identical
-from benchmarks.gpu_checks.outcome import Finding, Outcome
+from benchmarks.gpu_checks.outcome import Finding, Outcome, Parts
 from benchmarks.gpu_checks.samples import sample_feeds, sample_models
 from benchmarks.gpu_checks.target import Target
 from onnxweave.options import STRATEGIES
@@ -24,15 +25,15 @@ ROWS = (TYPICAL_ROWS, 1, 37)
 _INEXACT = re.compile(r"\.approx\b|\bdiv\.full\b")
 
 
-def compare_with_emulator(target: Target) -> Outcome:
-    outcome = Outcome()
-    for sample in sample_models():
-        for strategy in STRATEGIES:
-            outcome.findings += compare_model(target, sample, strategy)
-    return outcome
+def parts(target: Target) -> Parts:
+    return {
+        f"{sample.graph.name}, {strategy}": partial(compare_model, target, sample, strategy)
+        for strategy in STRATEGIES
+        for sample in sample_models()
+    }
 
 
-def compare_model(target: Target, sample: onnx.ModelProto, strategy: str) -> list[Finding]:
+def compare_model(target: Target, sample: onnx.ModelProto, strategy: str) -> Outcome:
     """Fuses `sample`, and runs the result through the library on both."""
     subject = f"{sample.graph.name}, {strategy}"
     with tempfile.TemporaryDirectory() as folder:
@@ -49,10 +50,10 @@ def compare_model(target: Target, sample: onnx.ModelProto, strategy: str) -> lis
                 tuning_db=Path(folder, "empty"),
             )
         except onnxweave.Error as error:
-            return [Finding(subject, False, str(error))]
+            return Outcome([Finding(subject, False, str(error))])
         model = onnx.load(fused)
     if not report["groups"]:
-        return [Finding(subject, False, f"nothing was fused: {report['skipped']}")]
+        return Outcome([Finding(subject, False, f"nothing was fused: {report['skipped']}")])
 
     options = ort.SessionOptions()
     options.log_severity_level = 3  # Quiet about the copies, which are the point here.
@@ -65,7 +66,7 @@ def compare_model(target: Target, sample: onnx.ModelProto, strategy: str) -> lis
         feeds = sample_feeds(model, rows)
         results = on_target.run(None, feeds), emulated.run(None, feeds)
         findings.append(compare(f"{subject}, {rows} rows", *results))
-    return findings
+    return Outcome(findings)
 
 
 def _ptx_of(model: onnx.ModelProto) -> str:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
 
 from benchmarks.gpu_checks.device import Call, Device
-from benchmarks.gpu_checks.outcome import Outcome
+from benchmarks.gpu_checks.outcome import Outcome, Parts
 from benchmarks.gpu_checks.samples import sample_feeds, sample_models
 from benchmarks.gpu_checks.speed import ROUNDS, time_workloads
 from benchmarks.gpu_checks.target import Target
@@ -27,33 +27,23 @@ _COPY = """extern "C" __global__ void copy(const uint4* __restrict__ from, uint4
 _COPY_THREADS = 256
 
 
-def time_families(target: Target) -> Outcome:
-    return shares_of_copy(Device(target), sample_models("families"), ROWS)
+def parts(target: Target) -> Parts:
+    device, models = Device(target), sample_models("families")
+    return {model.graph.name: partial(share_of_copy, device, model, ROWS) for model in models}
 
 
-def shares_of_copy(
-    device: Device,
-    models: Iterable[onnx.ModelProto],
-    rows: int,
-    repeats: int = REPEATS,
-    rounds: int = ROUNDS,
+def share_of_copy(
+    device: Device, model: onnx.ModelProto, rows: int, repeats: int = REPEATS, rounds: int = ROUNDS
 ) -> Outcome:
     """A kernel's traffic is each of its inputs and outputs, once."""
-    copy = _copy(rows)
-    outcome = time_workloads(device, [copy], repeats, rounds)
-    if not outcome.passed:
-        return outcome
-    peak = 2 * copy.outputs[0].nbytes / outcome.timings[0].median_us
-    for model in models:
-        work = workload(model, rows)
+    copy, work = _copy(rows), workload(model, rows)
+    alone = replace(work, forms={MEMBERS: work.forms[MEMBERS]})
+    outcome = time_workloads(device, [copy, alone], repeats, rounds)
+    if outcome.passed:
+        of_copy, own = outcome.timings
+        peak = 2 * copy.outputs[0].nbytes / of_copy.median_us
         traffic = sum(a.nbytes for a in (*sample_feeds(model, rows).values(), *work.outputs))
-        alone = replace(work, forms={MEMBERS: work.forms[MEMBERS]})
-        found = time_workloads(device, [alone], repeats, rounds)
-        outcome.findings += found.findings
-        outcome.timings += (
-            replace(timing, share_of_copy=round(traffic / timing.median_us / peak, 3))
-            for timing in found.timings
-        )
+        outcome.timings[1] = replace(own, share_of_copy=round(traffic / own.median_us / peak, 3))
     return outcome
 
 

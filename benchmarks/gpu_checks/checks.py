@@ -1,21 +1,26 @@
-"""The checks, in the order that they run: correctness first, then times."""
+"""The checks, the most valuable first: correctness, then the times that users ask about."""
 
-from benchmarks.gpu_checks import matrix, pairs, preemption, whole_model
-from benchmarks.gpu_checks.agreement import compare_with_emulator
-from benchmarks.gpu_checks.bandwidth import time_families
-from benchmarks.gpu_checks.gpu_tests import run_gpu_tests
+from benchmarks.gpu_checks import (
+    agreement,
+    bandwidth,
+    gpu_tests,
+    matrix,
+    preemption,
+    speed,
+    whole_model,
+)
 from benchmarks.gpu_checks.outcome import Check
-from benchmarks.gpu_checks.speed import time_fusion
+from benchmarks.pairs import on_gpu
 
 CHECKS = (
-    Check("tests", run_gpu_tests, seconds=150),
-    Check("agreement", compare_with_emulator, seconds=120),
-    Check("speed", time_fusion, seconds=120),
-    Check("bandwidth", time_families, seconds=60),
-    Check("matrix", matrix.time_model_shapes, seconds=matrix.SECONDS),
-    Check("matrix-waves", matrix.time_wave_sweep, seconds=matrix.SECONDS),
-    Check("whole-model", whole_model.time_encoder, seconds=whole_model.SECONDS),
-    Check("preemption", preemption.time_preemption, seconds=preemption.SECONDS),
-    Check("pairs-small", pairs.time_small_pairs, seconds=pairs.SECONDS),
-    Check("pairs-large", pairs.time_large_pairs, seconds=pairs.SECONDS),
+    Check("tests", gpu_tests.parts, share=20, patience_seconds=120),
+    Check("agreement", agreement.parts, share=15),
+    Check("whole-model", whole_model.parts, share=15, patience_seconds=240),
+    Check("matrix", matrix.of_models, share=20, summarise=matrix.means),
+    Check("speed", speed.parts, share=5),
+    Check("bandwidth", bandwidth.parts, share=5),
+    Check("preemption", preemption.parts, share=5),
+    Check("pairs-small", on_gpu.small_parts, share=5),
+    Check("matrix-waves", matrix.of_waves, share=5, summarise=matrix.means),
+    Check("pairs-large", on_gpu.large_parts, share=5),
 )

@@ -47,8 +47,11 @@ class Cudnn:
 
     def convolution(
         self, arrays: Sequence[Array], attributes: Mapping[str, Any], tf32: bool
-    ) -> Callable[[], None]:
-        """`arrays` are the input, the filters and the result. The padding must be symmetric."""
+    ) -> Callable[[int, int, int], None]:
+        """`arrays` are the input, the filters and the result. The padding must be symmetric.
+
+        What it returns takes the addresses of three such arrays.
+        """
         kind = _ELEMENT_TYPES[arrays[0].dtype.name]
         x, w, y, convolution = (
             self._create(f"{name}Descriptor")
@@ -71,11 +74,10 @@ class Cudnn:
             raise Error("cuDNN has no algorithm for it")
         self._call("cudnnSetConvolutionMathType", convolution, math if is_exact else best.math)
         workspace = c_void_p(self._device.allocate(best.memory)), c_size_t(best.memory)
-        source, filters, result = (c_void_p(self._device.address(array)) for array in arrays)
-        return lambda: self._call(
+        return lambda source, filters, result: self._call(
             "cudnnConvolutionForward",
-            *(self._handle, byref(c_float(1)), x, source, w, filters, convolution, best.algorithm),
-            *(*workspace, byref(c_float(0)), y, result),
+            *(self._handle, byref(c_float(1)), x, c_void_p(source), w, c_void_p(filters)),
+            *(convolution, best.algorithm, *workspace, byref(c_float(0)), y, c_void_p(result)),
         )
 
     def _create(self, name: str) -> c_void_p:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import statistics
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +18,7 @@ import onnx_ir as ir
 from benchmarks.gpu_checks.cudnn import Cudnn, open_cudnn
 from benchmarks.gpu_checks.device import Array, Call, Device
 from benchmarks.gpu_checks.matrix_shapes import OF_MODELS, Case, across_waves
-from benchmarks.gpu_checks.outcome import Finding, Outcome, Timing
+from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2, Finding, Outcome, Parts, Timing
 from benchmarks.gpu_checks.target import Target
 from onnxweave import build
 from onnxweave.cuda.blas import Blas, Gemm, open_blas
@@ -32,27 +32,28 @@ from onnxweave.kernels.lower import scratch_bytes
 from onnxweave.kernels.matrix.target import Target as MatrixTarget
 from onnxweave.kernels.operators import PRODUCTS
 from onnxweave.kernels.settings import choices, tuned
+from onnxweave.measure.timing import samples_in_turn
 from onnxweave.runtime.sessions import session
 from onnxweave.verification.compare import FLOAT_TOLERANCE, HALF_TOLERANCE, compare
 
-SECONDS = 90
-PRECISIONS = ("tf32", "fp16", "fp32")
+PRECISIONS = ("fp16", "tf32", "fp32")
 OWN, TUNED, LIBRARY = "own", "own, tuned", "library"
 
-_MARGIN_SECONDS = 15  # A check that is stopped loses its results.
 _SETTINGS = 4  # The first of the tuner's list.
 _WARM_UP_ROUNDS = 3
 
-Launches = list[Callable[[], None]]
+Arrays = Mapping[str, Array]
+Launch = Callable[[], None]
+Form = list[Callable[[Arrays], Launch]]  # Each step, for any copy of the tensors.
 
 
-def time_model_shapes(target: Target) -> Outcome:
-    return Contest(target, open_blas(), open_cudnn()).run(OF_MODELS)
+def of_models(target: Target) -> Parts:
+    return Contest(target, open_blas(), open_cudnn()).parts(OF_MODELS, PRECISIONS)
 
 
-def time_wave_sweep(target: Target) -> Outcome:
+def of_waves(target: Target) -> Parts:
     cases = across_waves(target.gpu.multiprocessors)
-    return Contest(target, open_blas(), open_cudnn(), repeats=5).run(cases, ("fp16", "tf32"))
+    return Contest(target, open_blas(), open_cudnn(), repeats=5).parts(cases, ("fp16", "tf32"))
 
 
 class Contest:
@@ -66,56 +67,61 @@ class Contest:
         self._cudnn = cudnn and Cudnn(cudnn, self._device)
         self._repeats, self._rounds = repeats, rounds
 
-    def run(self, cases: Sequence[Case], precisions: Sequence[str] = PRECISIONS) -> Outcome:
-        outcome, deadline = Outcome(), time.monotonic() + SECONDS - _MARGIN_SECONDS
-        for precision in precisions:
-            rows = []
-            for case in cases:
-                if time.monotonic() > deadline:
-                    outcome.skipped.append(f"{case.name}, {precision}: no time was left")
-                elif row := self._time(case, precision, outcome):
-                    rows.append(row)
-                    outcome.timings += row.values()
-            outcome.timings += _means([row for row in rows if LIBRARY in row], precision)
-        return outcome
+    def parts(self, cases: Sequence[Case], precisions: Sequence[str]) -> Parts:
+        return {
+            f"{case.name}, {precision}": functools.partial(self._run, case, precision)
+            for precision in precisions
+            for case in cases
+        }
 
-    def _time(self, case: Case, precision: str, outcome: Outcome) -> dict[str, Timing]:
+    def _run(self, case: Case, precision: str) -> Outcome:
         """Only forms with the right result are timed, and none if our default is wrong."""
-        device, subject = self._device, f"{case.name}, {precision}"
+        outcome, subject = Outcome(), f"{case.name}, {precision}"
         target = MatrixTarget.of([self._gpu.arch], precision == "tf32", self._gpu.multiprocessors)
         graph = ir.from_proto(_model(case, "float16" if precision == "fp16" else "float")).graph
         facts = Facts.of(graph, case.inputs, Policy("own", target))
         arrays, expected = _tensors(case, facts)
-        forms = dict(self._own_forms(list(graph), facts, arrays))
+        forms = self._own_forms(list(graph), facts)
         try:
             forms[LIBRARY] = self._library_form(graph, facts, arrays)
         except Unsupported as error:
             outcome.skipped.append(f"{subject}, {LIBRARY}: {error}")
 
         tolerance = FLOAT_TOLERANCE if precision == "fp32" else HALF_TOLERANCE
-        replays = {}
-        for name, launches in forms.items():
-            verdict = compare(["y"], [self._result(launches, arrays)], [expected], tolerance)
+        for name, form in [*forms.items()]:
+            verdict = compare(["y"], [self._result(form, arrays)], [expected], tolerance)
             detail = verdict.problem or f"relative error {verdict.error:.1e}"
             outcome.findings.append(Finding(f"{subject}, {name}", not verdict.problem, detail))
-            if not verdict.problem:
-                replays[name] = device.timed_graph(launches * self._repeats)
-        rounds = range(_WARM_UP_ROUNDS + self._rounds)
-        samples = [[replay() / self._repeats for replay in replays.values()] for _ in rounds]
-        device.free_buffers()
-        if OWN not in replays:
-            return {}
-        times = dict(zip(replays, np.transpose(samples[_WARM_UP_ROUNDS:]), strict=True))
-        best = min((name for name in times if name != LIBRARY), key=lambda n: np.median(times[n]))
-        return {
-            shown: Timing(
-                subject, shown, len(forms[name]), *np.percentile(times[name], [50, 10, 90]).round(3)
-            )
-            for shown, name in ((OWN, OWN), (TUNED, best), (LIBRARY, LIBRARY))
-            if name in times
-        }
+            if verdict.problem:
+                del forms[name]
+        if OWN in forms:
+            outcome.timings += self._timings(subject, forms, arrays, case.weights)
+        self._device.free_buffers()
+        return outcome
 
-    def _result(self, launches: Launches, arrays: Mapping[str, Array]) -> Array:
+    def _timings(
+        self, subject: str, forms: Mapping[str, Form], arrays: Arrays, weights: Sequence[str]
+    ) -> Iterator[Timing]:
+        """From DRAM, each run in a graph has a copy of the weights to itself, as a layer has."""
+        device, repeats = self._device, self._repeats
+        copies = [{**arrays, **{n: arrays[n].view() for n in weights}} for _ in range(repeats)]
+        for array in (copy[name] for copy in copies for name in weights):
+            device.upload(device.address(array), array)
+        device.synchronize()
+        for place, runs in ((IN_L2, [arrays] * repeats), (IN_DRAM, copies)):
+            timers = [
+                device.timer_with_weights(place, device.graph([s(r) for r in runs for s in form]))
+                for form in forms.values()
+            ]
+            samples = np.divide(samples_in_turn(timers, _WARM_UP_ROUNDS, self._rounds), repeats)
+            times = dict(zip(forms, samples, strict=True))
+            best = min((n for n in times if n != LIBRARY), key=lambda n: np.median(times[n]))
+            for shown, name in ((OWN, OWN), (TUNED, best), (LIBRARY, LIBRARY)):
+                if name in times:
+                    yield Timing.of(subject, shown, len(forms[name]), times[name], weights_in=place)
+
+    def _result(self, form: Form, arrays: Arrays) -> Array:
+        launches = [step(arrays) for step in form]
         for array in arrays.values():
             self._device.upload(self._device.address(array), array)
         self._device.synchronize()
@@ -124,63 +130,61 @@ class Contest:
         self._device.synchronize()
         return self._device.fetch(arrays["y"])
 
-    def _own_forms(
-        self, nodes: Sequence[ir.Node], facts: Facts, arrays: Mapping[str, Array]
-    ) -> Iterator[tuple[str, Launches]]:
+    def _own_forms(self, nodes: Sequence[ir.Node], facts: Facts) -> dict[str, Form]:
         """Other depths of the pipeline are left to the tuner, in favour of other tiles."""
         (found,) = choices(lift(_group(nodes), facts).region)
         by_tiles: dict[str, Mapping[str, int]] = {}
         for choice in found:
             by_tiles.setdefault(str({**choice.setting, "stages": 0}), choice.setting)
-        for number, setting in enumerate(itertools.islice(by_tiles.values(), _SETTINGS)):
-            yield f"{OWN} {setting}" if number else OWN, self._fused(nodes, facts, arrays, setting)
+        return {
+            f"{OWN} {setting}" if number else OWN: self._fused(nodes, facts, setting)
+            for number, setting in enumerate(itertools.islice(by_tiles.values(), _SETTINGS))
+        }
 
-    def _library_form(self, graph: ir.Graph, facts: Facts, arrays: Mapping[str, Array]) -> Launches:
+    def _library_form(self, graph: ir.Graph, facts: Facts, arrays: Arrays) -> Form:
         """A library call for each product, and one fused kernel of ours for what follows it."""
-        launches: Launches = []
+        form: Form = []
         for is_product, run in itertools.groupby(graph, lambda node: node.op_type in PRODUCTS):
             if is_product:
-                launches += (self._library_call(node, facts, arrays) for node in run)
+                form += (self._library_call(node, facts, arrays) for node in run)
             else:
-                launches += self._fused(list(run), facts, arrays, {})
-        return launches
+                form += self._fused(list(run), facts, {})
+        return form
 
     def _library_call(
-        self, node: ir.Node, facts: Facts, arrays: Mapping[str, Array]
-    ) -> Callable[[], None]:
-        a, b, c = (arrays[str(value.name)] for value in (*node.inputs, *node.outputs) if value)
-        tf32 = facts.matrix.target.tf32
+        self, node: ir.Node, facts: Facts, arrays: Arrays
+    ) -> Callable[[Arrays], Launch]:
+        names = [str(value.name) for value in (*node.inputs, *node.outputs) if value]
+        (a, b, c), tf32 = (arrays[name] for name in names), facts.matrix.target.tf32
         if node.op_type == "Conv":
             if not self._cudnn:
                 raise Unsupported("cuDNN is not installed")
-            return self._cudnn.convolution((a, b, c), facts.operators[node].attributes, tf32)
-        if not self._blas:
+            call = self._cudnn.convolution((a, b, c), facts.operators[node].attributes, tf32)
+        elif self._blas:
+            *stack, m, n = c.shape
+            gemm = Gemm(a.dtype.name, m, n, a.shape[-1], math.prod(stack), tf32=tf32)
+            call = functools.partial(self._blas.gemm, gemm)
+        else:
             raise Unsupported("cuBLAS is not installed")
-        *stack, m, n = c.shape
-        gemm = Gemm(a.dtype.name, m, n, a.shape[-1], math.prod(stack), tf32=tf32)
-        return functools.partial(self._blas.gemm, gemm, *map(self._device.address, (a, b, c)))
+        return lambda own: functools.partial(call, *(self._device.address(own[n]) for n in names))
 
-    def _fused(
-        self,
-        nodes: Sequence[ir.Node],
-        facts: Facts,
-        arrays: Mapping[str, Array],
-        setting: Mapping[str, int],
-    ) -> Launches:
+    def _fused(self, nodes: Sequence[ir.Node], facts: Facts, setting: Mapping[str, int]) -> Form:
         site = lift(_group(nodes), facts)
         region = tuned(site.region, {0: setting})
         values = [*enumerate(site.inputs), *zip(region.outputs, site.outputs, strict=True)]
-        tensors = {number: arrays[str(value.name)] for number, value in values}
-        for number, size in enumerate(scratch_bytes(region), len(region.tensors)):
-            tensors[number] = np.empty(region.at_typical(size), np.uint8)
-        launches = []
-        for (generated,) in build.generate(region, typical_only=True):
+        scratch = {
+            number: np.empty(region.at_typical(size), np.uint8)
+            for number, size in enumerate(scratch_bytes(region), len(region.tensors))
+        }
+
+        def bind(generated: build.Generated, arrays: Arrays) -> Launch:
             (member,), (source,) = generated.members, generated.variant.sources
+            tensors = scratch | {number: arrays[str(value.name)] for number, value in values}
             grid = region.at_typical(source.blocks), 1, 1
             kernel = Kernel(member.ptx, member.entry, grid, (source.threads, 1, 1))
-            arguments = tuple(tensors[number] for number in source.tensors)
-            launches.append(self._device.prepared(Call(kernel, arguments)))
-        return launches
+            return self._device.prepared(Call(kernel, tuple(tensors[n] for n in source.tensors)))
+
+        return [functools.partial(bind, g) for (g,) in build.generate(region, typical_only=True)]
 
 
 def _group(nodes: Sequence[ir.Node]) -> Group:
@@ -205,14 +209,16 @@ def _tensors(case: Case, facts: Facts) -> tuple[dict[str, Array], Array]:
     return arrays, expected.astype(arrays["y"].dtype)
 
 
-def _means(rows: Sequence[Mapping[str, Timing]], precision: str) -> Iterator[Timing]:
-    """The ratio of two is the geometric mean of the ratios."""
-    for name in (OWN, TUNED, LIBRARY) if rows else ():
-        columns = zip(
-            *((r[name].median_us, r[name].p10_us, r[name].p90_us) for r in rows), strict=True
-        )
-        median, low, high = (round(statistics.geometric_mean(column), 3) for column in columns)
-        launches = sum(row[name].launches for row in rows)
-        yield Timing(
-            f"geometric mean of {len(rows)}, {precision}", name, launches, median, low, high
-        )
+def means(timings: Sequence[Timing]) -> Iterator[Timing]:
+    """Over the shapes that have a library's time. The ratio of two is the ratios' mean."""
+    rivalled = {timing.subject for timing in timings if timing.candidate == LIBRARY}
+    columns: dict[tuple[str, str | None, str], list[Timing]] = defaultdict(list)
+    for t in timings:
+        if t.subject in rivalled:
+            columns[t.subject.rpartition(", ")[2], t.weights_in, t.candidate].append(t)
+    for (precision, place, name), column in columns.items():
+        times = zip(*((t.median_us, t.p10_us, t.p90_us) for t in column), strict=True)
+        median, low, high = (round(statistics.geometric_mean(each), 3) for each in times)
+        subject = f"geometric mean of {len(column)}, {precision}"
+        launches = sum(timing.launches for timing in column)
+        yield Timing(subject, name, launches, median, low, high, weights_in=place)

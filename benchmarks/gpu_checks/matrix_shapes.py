@@ -12,6 +12,7 @@ class Case:
     name: str
     inputs: dict[str, tuple[int, ...]]
     body: str
+    weights: tuple[str, ...] = ("w", "b")  # The inputs that the layer before has not just written.
 
 
 def dense(name: str, rows: int, columns: int, depth: int) -> Case:
@@ -41,7 +42,7 @@ def attention(name: str, heads: int, rows: int, keys: int, size: int) -> Case:
         "mask": (keys,),
     }
     body = "s = MatMul(q, k)  m = Add(s, mask)  p = Softmax(m)  y = MatMul(p, v)"
-    return Case(f"{name} attention {heads}x{rows}x{keys}x{size}", inputs, body)
+    return Case(f"{name} attention {heads}x{rows}x{keys}x{size}", inputs, body, ("k", "v"))
 
 
 # At batch 1. The models alternate, so that a run that is cut short still has some of each.

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from benchmarks.gpu_checks.target import Target
+
+IN_L2, IN_DRAM = "L2", "DRAM"
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,14 @@ class Timing:
     share_of_copy: float | None = None  # Its bandwidth, over that of a plain copy.
     p99_us: float | None = None
     ratio: float | None = None  # To the subject's first form: of the p99, or else of the median.
+    weights_in: str | None = None  # IN_L2 or IN_DRAM.
+
+    @classmethod
+    def of(
+        cls, subject: str, candidate: str, launches: int, times: Sequence[float], **more: Any
+    ) -> Timing:
+        median, low, high = np.percentile(times, [50, 10, 90]).round(3).tolist()
+        return cls(subject, candidate, launches, median, low, high, **more)
 
 
 @dataclass
@@ -38,13 +51,34 @@ class Outcome:
     timings: list[Timing] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
+    @classmethod
+    def joined(cls, outcomes: Iterable[Outcome]) -> Outcome:
+        whole = cls()
+        for outcome in outcomes:
+            whole.findings += outcome.findings
+            whole.timings += outcome.timings
+            whole.skipped += outcome.skipped
+        return whole
+
+    @property
+    def failed(self) -> bool:
+        return not all(finding.passed for finding in self.findings)
+
     @property
     def passed(self) -> bool:
-        return bool(self.findings) and all(finding.passed for finding in self.findings)
+        return bool(self.findings) and not self.failed
+
+
+# By name, the most valuable first. A part is the unit that is saved, and that a fault costs.
+Parts: TypeAlias = Mapping[str, Callable[[], Outcome]]
 
 
 @dataclass(frozen=True)
 class Check:
+    """It is sent to a child process, so its functions are module-level ones."""
+
     name: str
-    run: Callable[[Target], Outcome]  # Sent to a child process, so a module-level function.
-    seconds: float  # It is stopped after this long.
+    parts: Callable[[Target], Parts]  # It only lists them, quickly.
+    share: float = 1  # Of a run's time, against the other checks'.
+    patience_seconds: float = 60  # After which a part is taken to hang.
+    summarise: Callable[[Sequence[Timing]], Iterable[Timing]] | None = None

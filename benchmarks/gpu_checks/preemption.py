@@ -17,16 +17,16 @@ import onnx
 
 from benchmarks.gpu_checks.compare import identical
 from benchmarks.gpu_checks.device import Array, Call, Device
-from benchmarks.gpu_checks.outcome import Outcome, Timing
+from benchmarks.gpu_checks.outcome import Outcome, Parts, Timing
 from benchmarks.gpu_checks.samples import sample_models
 from benchmarks.gpu_checks.target import Target
 from benchmarks.gpu_checks.workloads import MEMBERS, Workload, workload
 from onnxweave import sizes
+from onnxweave.measure.timing import samples_in_turn
 from onnxweave.runtime.flags import LEAVE, RUN, Card
 from onnxweave.weaver import Member
 from onnxweave.weaver.persistent import make_preemptible
 
-SECONDS = 45
 FAMILIES = ("elementwise", "norm")
 ROWS, URGENT_ROWS = 98304, 128  # Tensors of 400 MB, and of 0.5 MB.
 URGENT_LAUNCHES, BACKGROUND_LAUNCHES = 20, 4
@@ -91,71 +91,69 @@ class Background:
         return list(map(self.lane.fetch, self._outputs)), self._expected
 
 
-def time_preemption(target: Target) -> Outcome:
-    models = [model for model in sample_models("families") if model.graph.name in FAMILIES]
-    return compare_forms(target, models, ROWS)
+def parts(target: Target) -> Parts:
+    models = {model.graph.name: model for model in sample_models("families")}
+    return {name: partial(compare_forms, target, models[name], ROWS) for name in FAMILIES}
 
 
 def compare_forms(
-    target: Target,
-    models: Sequence[onnx.ModelProto],
-    rows: int,
-    trials: int = TRIALS,
-    rounds: int = ROUNDS,
+    target: Target, model: onnx.ModelProto, rows: int, trials: int = TRIALS, rounds: int = ROUNDS
 ) -> Outcome:
     outcome, lane, fast = Outcome(), Lane(target, 0), Lane(target, _MOST_URGENT)
-    small = workload(models[0], min(URGENT_ROWS, rows))
+    small = workload(model, min(URGENT_ROWS, rows))
     fast.run(calls := small.forms[MEMBERS](), small.outputs)
     urgent = partial(_run, fast, list(map(fast.prepared, calls)) * URGENT_LAUNCHES)
-    for model in models:
-        background = Background(lane, workload(model, rows), target.gpu.arch)
-        for name in ("persistent", "session"):
-            background.erase()
-            _run(lane, background.forms[name])
-            outcome.findings.append(identical(f"{background.name}, {name}", *background.results()))
+    background = Background(lane, workload(model, rows), target.gpu.arch)
+    for name in ("persistent", "session"):
         background.erase()
-        _trial(background, background.forms["session"], urgent, LEAVE, delay=50e-6)
-        outcome.findings.append(identical(f"{background.name}, preempted", *background.results()))
-        if outcome.passed:
-            outcome.timings += (overheads := _overheads(background, rounds))
-            outcome.timings += _latencies(background, urgent, overheads[0].median_us / 1e6, trials)
-        lane.free_buffers()
+        _run(lane, background.forms[name])
+        outcome.findings.append(identical(f"{background.name}, {name}", *background.results()))
+    background.erase()
+    _trial(background, background.forms["session"], urgent, LEAVE, delay=50e-6)
+    outcome.findings.append(identical(f"{background.name}, preempted", *background.results()))
+    if outcome.passed:
+        outcome.timings += (overheads := _overheads(background, rounds))
+        outcome.timings += _latencies(background, urgent, overheads[0].median_us / 1e6, trials)
+    lane.free_buffers()
     return outcome
 
 
 def _overheads(background: Background, rounds: int) -> list[Timing]:
-    replays = [background.lane.timed_graph(steps) for steps in background.forms.values()]
-    samples = np.array([[replay() for replay in replays] for _ in range(WARM_UP + rounds)])
-    times = samples[WARM_UP:].T
+    timers = [background.lane.timed_graph(steps) for steps in background.forms.values()]
+    times = samples_in_turn(timers, WARM_UP, rounds)
+    ratios = (np.median(times, axis=1) / np.median(times[0])).round(4).tolist()
     return [
-        replace(
-            _timing(background.name, name, launches, own),
-            ratio=round(float(np.median(own) / np.median(times[0])), 4),
+        Timing.of(background.name, name, launches, own, ratio=ratio)
+        for name, launches, own, ratio in zip(
+            background.forms, (1, 1, 2), times, ratios, strict=True
         )
-        for name, launches, own in zip(background.forms, (1, 1, 2), times, strict=True)
     ]
 
 
 def _latencies(background: Background, urgent: Step, seconds: float, trials: int) -> list[Timing]:
     """The urgent run arrives at a random moment of a background kernel that takes `seconds`."""
+
+    def timer(steps: Sequence[Step], flag: int) -> Callable[[], float]:
+        moments = np.random.default_rng(0)  # The same for each rival.
+        return lambda: _trial(background, steps, urgent, flag, moments.uniform(0, seconds))
+
     rivals = {
-        "alone": ([], RUN),
-        "streams": (background.forms["plain"] * BACKGROUND_LAUNCHES, RUN),
-        "preempting": (background.forms["session"] * BACKGROUND_LAUNCHES, LEAVE),
+        "alone": timer([], RUN),
+        "streams": timer(background.forms["plain"] * BACKGROUND_LAUNCHES, RUN),
+        "preempting": timer(background.forms["session"] * BACKGROUND_LAUNCHES, LEAVE),
     }
-    samples = [
-        [_trial(background, steps, urgent, flag, delay) for steps, flag in rivals.values()]
-        for delay in np.random.default_rng(0).uniform(0, seconds, WARM_UP + trials)
-    ]
-    times = np.array(samples[WARM_UP:]).T
-    tails = np.percentile(times, 99, axis=1)
+    times = samples_in_turn(list(rivals.values()), WARM_UP, trials)
+    subject, tails = f"urgent, beside {background.name}", np.percentile(times, 99, axis=1).tolist()
     return [
-        replace(
-            _timing(f"urgent, beside {background.name}", name, URGENT_LAUNCHES, own),
-            p99_us=round(float(tail), 3),
-            ratio=round(float(tail / tails[0]), 4),
+        Timing.of(
+            subject,
+            name,
+            URGENT_LAUNCHES,
+            own,
+            p99_us=round(p99, 3),
+            ratio=round(p99 / tails[0], 4),
         )
-        for name, own, tail in zip(rivals, times, tails, strict=True)
+        for name, own, p99 in zip(rivals, times, tails, strict=True)
     ]
 
 
@@ -182,7 +180,3 @@ def _run(lane: Lane, steps: Iterable[Step]) -> None:
     for step in steps:
         step()
     lane.drain()
-
-
-def _timing(subject: str, name: str, launches: int, times: Array) -> Timing:
-    return Timing(subject, name, launches, *np.percentile(times, [50, 10, 90]).round(3).tolist())

@@ -1,131 +1,112 @@
-"""Runs each check in a process of its own, and keeps the results file up to date.
-
-A kernel that faults spoils its process's CUDA context for good, and one that hangs can be stopped
-only by ending the process. Neither may cost the other checks their results.
-"""
+"""Shares a run's time among the checks, and saves what each part finds."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import multiprocessing
-import os
-import platform
-import re
-import signal
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
-from datetime import UTC, datetime
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
 
-import onnxweave
-from benchmarks.gpu_checks.outcome import Check, Finding, Outcome
+from benchmarks.gpu_checks.child import Broken, Child
+from benchmarks.gpu_checks.outcome import Check, Finding, Outcome, Timing
+from benchmarks.gpu_checks.results import Results
 from benchmarks.gpu_checks.target import Target
-from onnxweave.cuda.assemble import nvjitlink_version
-from onnxweave.cuda.nvrtc import nvrtc_version
-from onnxweave.runtime.ort import ort
 
-RESULTS_VERSION = 1
+_START = "start"  # Stands for the parts of a check that could not list them.
 
 
-def default_output(target: Target) -> Path:
-    name = re.sub(r"[^a-z0-9]+", "-", target.gpu.name.lower()).strip("-")
-    return Path(__file__).resolve().parents[1] / "results" / f"gpu-{name}.json"
+class Runner:
+    """`deadline` is on the clock of `time.monotonic`."""
 
+    def __init__(self, target: Target, results: Results, deadline: float) -> None:
+        self._target, self._results, self._deadline = target, results, deadline
+        self._tried: set[tuple[str, str]] = set()  # In this run.
 
-def run_checks(checks: Sequence[Check], target: Target, output: Path, deadline: float) -> bool:
-    """Whether all passed. `deadline` is on the clock of `time.monotonic`."""
-    print(f"{target.gpu.name} ({target.gpu.arch}, CUDA {target.gpu.cuda_version})", flush=True)
-    results = _heading(target)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    for done, check in enumerate(checks, 1):
-        outcome = _run_isolated(check, target, min(check.seconds, deadline - time.monotonic()))
-        if not target.is_hardware:
+    def run(self, checks: Sequence[Check]) -> bool:
+        """Whether all passed. A part that failed in an earlier run comes last, as it may hang."""
+        unfinished = [check for check in checks if self._to_do(check, failures=False)]
+        for place, check in enumerate(unfinished):
+            share = check.share / sum(later.share for later in unfinished[place:])
+            self._work(check, time.monotonic() + share * self._seconds_left, failures=False)
+        for failures in (False, True):
+            for check in checks:
+                self._work(check, self._deadline, failures)
+        for check in checks:
+            self._print_totals(check)
+        return all(self._results.of[check.name].passed for check in checks)
+
+    @property
+    def _seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def _to_do(self, check: Check, failures: bool) -> list[str]:
+        progress = self._results.of[check.name]
+        return [
+            name
+            for name in ([_START] if progress.names is None else progress.names)
+            if (check.name, name) not in self._tried
+            and (name not in progress.done or (failures and progress.done[name].failed))
+        ]
+
+    def _work(self, check: Check, until: float, failures: bool) -> None:
+        """A process does at least one part, and starts no other after `until`."""
+        while self._to_do(check, failures) and time.monotonic() < until:
+            with Child(check, self._target) as child:
+                goes_on = self._attempt(check, child, _START)
+                while goes_on and (parts := self._to_do(check, failures)):
+                    goes_on = self._attempt(check, child, parts[0]) and time.monotonic() < until
+
+    def _attempt(self, check: Check, child: Child, part: str) -> bool:
+        """Whether the child can go on. A part that the run's end cuts off stays to be done."""
+        progress = self._results.of[check.name]
+        seconds = min(check.patience_seconds, self._seconds_left)
+        try:
+            if part == _START:
+                progress.names = child.part_names(seconds)
+                progress.done.pop(_START, None)
+                return True
+            outcome = child.run(part, seconds)
+        except TimeoutError:
+            if seconds < check.patience_seconds:
+                return False
+            outcome = Outcome([Finding(part, False, f"stopped after {seconds:.0f} s")])
+        except Broken as error:
+            outcome = Outcome([Finding(part, False, str(error))])
+        if part == _START:
+            progress.names = None
+        self._record(check, part, outcome)
+        return not outcome.failed
+
+    def _record(self, check: Check, part: str, outcome: Outcome) -> None:
+        if not self._target.is_hardware:
             outcome.timings.clear()
-        _print(check, outcome)
-        results["checks"][check.name] = {"passed": outcome.passed, **asdict(outcome)}
-        all_passed = all(result["passed"] for result in results["checks"].values())
-        results["passed"] = all_passed and done == len(checks)
-        _write(results, output)
-    print(f"{'Passed' if results['passed'] else 'FAILED'}. The results are in {output}")
-    return bool(results["passed"])
+        progress = self._results.of[check.name]
+        progress.done[part] = outcome
+        if check.summarise:
+            progress.summary = list(check.summarise(progress.outcome.timings))
+        self._tried.add((check.name, part))
+        self._results.save()
+        verdict = "FAILED" if outcome.failed else "passed" if outcome.passed else "skipped"
+        lines = [f"{check.name}: {part}: {verdict}", *_failures(outcome)]
+        lines += [f"  skipped {reason}" for reason in outcome.skipped]
+        print(*lines, *map(_row, outcome.timings), sep="\n", flush=True)
+
+    def _print_totals(self, check: Check) -> None:
+        progress = self._results.of[check.name]
+        findings = progress.outcome.findings
+        line = f"{check.name}: {sum(f.passed for f in findings)} of {len(findings)} passed"
+        if not progress.is_finished:
+            line += f"; {len(progress.pending) or 'all'} of its parts are left for another run"
+        print(line, *_failures(progress.outcome), *map(_row, progress.summary), sep="\n")
 
 
-def _heading(target: Target) -> dict[str, Any]:
-    return {
-        "version": RESULTS_VERSION,
-        "gpu": asdict(target.gpu),
-        "times": f"measured on {target.gpu.name}" if target.is_hardware else "none: not a GPU",
-        "date": datetime.now(UTC).date().isoformat(),
-        "versions": {
-            "onnxweave": onnxweave.__version__,
-            "onnxruntime": ort.__version__,
-            "nvrtc": nvrtc_version(),
-            "nvjitlink": nvjitlink_version(),
-            "python": platform.python_version(),
-        },
-        "passed": False,
-        "checks": {},
-    }
+def _failures(outcome: Outcome) -> list[str]:
+    return [f"  FAILED {f.subject}: {f.detail}" for f in outcome.findings if not f.passed]
 
 
-def _run_isolated(check: Check, target: Target, seconds: float) -> Outcome:
-    if seconds <= 0:
-        return _failure(check, "not run: no time was left")
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_run_in_child, args=(check, target, sender))
-    child.start()
-    sender.close()
-    try:
-        if not receiver.poll(seconds):
-            return _failure(check, f"stopped at its limit of {seconds:.0f} s")
-        outcome: Outcome = receiver.recv()
-        return outcome
-    except EOFError:
-        child.join(5)
-        return _failure(check, f"its process ended with status {child.exitcode}")
-    finally:
-        assert child.pid
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
-        child.kill()
-        child.join(5)
-        receiver.close()
-
-
-def _run_in_child(check: Check, target: Target, sender: Connection) -> None:
-    os.setpgid(0, 0)  # So that whatever it starts can be stopped with it.
-    try:
-        outcome = check.run(target)
-    except Exception as error:
-        outcome = _failure(check, f"{type(error).__name__}: {error}")
-    sender.send(outcome)
-
-
-def _failure(check: Check, detail: str) -> Outcome:
-    return Outcome([Finding(check.name, False, detail)])
-
-
-def _print(check: Check, outcome: Outcome) -> None:
-    passed = sum(finding.passed for finding in outcome.findings)
-    lines = [f"{check.name}: {passed} of {len(outcome.findings)} passed"]
-    lines += [f"  FAILED {f.subject}: {f.detail}" for f in outcome.findings if not f.passed]
-    lines += [f"  skipped {reason}" for reason in outcome.skipped]
-    lines += [
-        f"  {t.subject:40} {t.candidate:11}{t.median_us:9.2f} us ({t.p10_us:.2f} to {t.p90_us:.2f})"
+def _row(t: Timing) -> str:
+    return (
+        f"  {t.subject:40} {t.candidate:14}{t.median_us:9.2f} us ({t.p10_us:.2f} to {t.p90_us:.2f})"
+        + (f", weights in {t.weights_in}" if t.weights_in else "")
         + (f", {t.share_of_copy:.0%} of a copy's bandwidth" if t.share_of_copy else "")
         + (f", p99 {t.p99_us:.2f} us" if t.p99_us else "")
         + (f", {t.ratio:.3f}x" if t.ratio else "")
-        for t in outcome.timings
-    ]
-    print("\n".join(lines), flush=True)
-
-
-def _write(results: dict[str, Any], output: Path) -> None:
-    staged = output.with_name(f"{output.name}.partial")
-    staged.write_text(json.dumps(results, indent=1) + "\n")
-    staged.replace(output)
+    )

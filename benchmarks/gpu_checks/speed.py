@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
-import numpy as np
+import onnx
 
 from benchmarks.gpu_checks.compare import as_original, close, identical
 from benchmarks.gpu_checks.device import Call, Device
-from benchmarks.gpu_checks.outcome import Outcome, Timing
+from benchmarks.gpu_checks.outcome import Outcome, Parts, Timing
 from benchmarks.gpu_checks.samples import sample_models
 from benchmarks.gpu_checks.target import Target
 from benchmarks.gpu_checks.workloads import MEMBERS, UNFUSED, Workload, workload
 from onnxweave.errors import Unsupported
+from onnxweave.measure.timing import samples_in_turn
 
 ROWS = (128, 2048, 32768)  # Tensors of 0.2, 3 and 50 MB, for rows of 384 floats.
 REPEATS = 100
@@ -20,24 +22,33 @@ WARM_UP_ROUNDS = 3
 ROUNDS = 20
 
 
-def time_fusion(target: Target) -> Outcome:
-    workloads = (workload(model, rows) for model in sample_models() for rows in ROWS)
-    return time_workloads(Device(target), workloads)
+def parts(target: Target) -> Parts:
+    def run(model: onnx.ModelProto, rows: int) -> Outcome:
+        return time_workloads(device, [workload(model, rows)])
+
+    device = Device(target)
+    return {
+        f"{model.graph.name}, {rows} rows": partial(run, model, rows)
+        for rows in ROWS
+        for model in sample_models()
+    }
 
 
 def time_workloads(
     device: Device, workloads: Iterable[Workload], repeats: int = REPEATS, rounds: int = ROUNDS
 ) -> Outcome:
+    """Every form of every workload takes turns with the others."""
     outcome = Outcome()
-    for work in workloads:
-        forms = _correct_forms(device, work, outcome)
-        replays = [device.capture(calls, repeats) for calls in forms.values()]
-        # In turn, so that a drifting clock rate favours none.
-        samples = [[replay() for replay in replays] for _ in range(WARM_UP_ROUNDS + rounds)]
-        for name, times in zip(forms, zip(*samples[WARM_UP_ROUNDS:], strict=True), strict=True):
-            quantiles = np.percentile(times, [50, 10, 90]).round(3).tolist()
-            outcome.timings.append(Timing(work.name, name, len(forms[name]), *quantiles))
-        device.free_buffers()
+    forms = [
+        (work.name, name, calls)
+        for work in workloads
+        for name, calls in _correct_forms(device, work, outcome).items()
+    ]
+    timers = [device.capture(calls, repeats) for *_, calls in forms]
+    samples = samples_in_turn(timers, WARM_UP_ROUNDS, rounds)
+    for (subject, name, calls), times in zip(forms, samples, strict=True):
+        outcome.timings.append(Timing.of(subject, name, len(calls), times))
+    device.free_buffers()
     return outcome
 
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from ctypes import byref, c_int
 from dataclasses import dataclass
 from typing import Any
 
-from onnxweave.cuda.driver import Gpu, local_gpu
+from onnxweave.cuda.driver import Gpu, call, usable_gpu
 from onnxweave.cuda.stream import system_driver
+
+_L2_CACHE_SIZE = 38
 
 
 @dataclass(frozen=True)
 class Target:
     gpu: Gpu
     open_driver: Callable[[], Any]  # Gives an object with the driver API's functions.
+    l2_bytes: int
 
     @property
     def is_hardware(self) -> bool:
@@ -22,5 +26,9 @@ class Target:
 
 
 def local_target() -> Target | None:
-    gpu = local_gpu()
-    return Target(gpu, system_driver) if gpu else None
+    if (gpu := usable_gpu()) is None:
+        return None
+    device, l2_bytes = c_int(), c_int()
+    call(system_driver(), "cuDeviceGet", byref(device), 0)
+    call(system_driver(), "cuDeviceGetAttribute", byref(l2_bytes), _L2_CACHE_SIZE, device)
+    return Target(gpu, system_driver, l2_bytes.value)

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-
 from benchmarks.gpu_checks.compare import as_original
-from benchmarks.gpu_checks.device import Array
+from benchmarks.gpu_checks.device import Array, Device
 from benchmarks.gpu_checks.encoder import Encoder
-from benchmarks.gpu_checks.outcome import Outcome, Timing
+from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2, Outcome, Parts, Timing
 from benchmarks.gpu_checks.target import Target
 from onnxweave import Options, Unsupported, build, session
 from onnxweave.cuda.stream import Stream
@@ -25,46 +24,57 @@ from onnxweave.kernels.operators.base import Kind
 from onnxweave.measure.facility import Facility
 from onnxweave.measure.programs import KernelStep, Program, ProgramWriter
 from onnxweave.measure.replay import load_code
+from onnxweave.measure.timing import samples_in_turn
 from onnxweave.measure.unfused import site_of_one, write_call, write_view
 from onnxweave.planning import Planner
 from onnxweave.progress import Stages
 
-SECONDS = 180
 TUNE_SECONDS = 20
 ROUNDS, WARM_UP_ROUNDS = 200, 20
+OURS, TORCH_GRAPH, TORCH_COMPILE = "onnxweave", "torch graph", "torch.compile"
 
-Replay = Callable[[], float]
+Replay = Callable[[], None]
 
 
-def time_encoder(target: Target, encoder: Encoder | None = None, rounds: int = ROUNDS) -> Outcome:
-    encoder, outcome = encoder or Encoder(), Outcome()
-    model, feeds = encoder.in_onnx(), {"x0": encoder.sample()}
-    expected = session(model.SerializeToString(), "cpu").run(None, feeds)
-    program, inputs = _program(encoder, target)
-    rivals: dict[str, Callable[[], Any]] = {"onnxweave": lambda: _ours(program, inputs, target)}
-    if target.is_hardware and importlib.util.find_spec("torch"):
-        rivals["torch graph"] = lambda: _torch(encoder, compiled=False)
-        rivals["torch.compile"] = lambda: _torch(encoder, compiled=True)
-    else:
-        outcome.skipped.append("PyTorch: it needs to be installed, and a GPU")
-    replays: dict[str, Replay] = {}
-    for name, make in rivals.items():
+def parts(target: Target, encoder: Encoder | None = None, rounds: int = ROUNDS) -> Parts:
+    """`torch.compile` can take minutes, so it has a part of its own."""
+    race = _Race(target, encoder or Encoder(), rounds)
+    return {rival: partial(race.against, rival) for rival in (TORCH_GRAPH, TORCH_COMPILE)}
+
+
+class _Race:
+    def __init__(self, target: Target, encoder: Encoder, rounds: int) -> None:
+        self._target, self._encoder, self._rounds = target, encoder, rounds
+        self._device = Device(target)
+
+    def against(self, rival: str) -> Outcome:
+        encoder, device, outcome = self._encoder, self._device, Outcome()
+        original = session(encoder.in_onnx().SerializeToString(), "cpu")
+        subject, (program, inputs) = f"encoder, against {rival}", self._tuned
+        expected = original.run(None, {"x0": encoder.sample()})
+        entrants = {OURS: _ours(program, inputs, device, self._target.gpu.arch)}
         try:
-            replay, result = make()
+            if not (self._target.is_hardware and importlib.util.find_spec("torch")):
+                raise Unsupported("it needs PyTorch, and a GPU")
+            entrants[rival] = _torch(encoder, device, compiled=rival == TORCH_COMPILE)
         except Exception as error:  # PyTorch's errors share no narrower base.
-            if name == "onnxweave":
-                raise
-            outcome.skipped.append(f"{name}: {error}")
-            continue
-        finding = as_original(f"encoder, {name}", [result], expected)
-        outcome.findings.append(finding)
-        replays |= {name: replay} if finding.passed else {}
-    samples = [[replay() for replay in replays.values()] for _ in range(WARM_UP_ROUNDS + rounds)]
-    for name, times in zip(replays, zip(*samples[WARM_UP_ROUNDS:], strict=True), strict=True):
-        launches = len(program.steps) if name == "onnxweave" else 0  # PyTorch's are not counted.
-        quantiles = np.percentile(times, [50, 10, 90]).round(3).tolist()
-        outcome.timings.append(Timing("encoder", name, launches, *quantiles))
-    return outcome
+            outcome.skipped.append(f"{rival}: {error}")
+        replays = {}
+        for name, (replay, result) in entrants.items():
+            outcome.findings.append(as_original(f"{subject}, {name}", [result], expected))
+            if outcome.findings[-1].passed:
+                replays[name] = replay
+        for place in (IN_L2, IN_DRAM):
+            timers = [device.timer_with_weights(place, replay) for replay in replays.values()]
+            samples = samples_in_turn(timers, WARM_UP_ROUNDS, self._rounds)
+            for name, times in zip(replays, samples, strict=True):
+                launches = len(program.steps) if name == OURS else 0  # PyTorch's are not counted.
+                outcome.timings.append(Timing.of(subject, name, launches, times, weights_in=place))
+        return outcome
+
+    @cached_property
+    def _tuned(self) -> tuple[Program, dict[str, Array]]:
+        return _program(self._encoder, self._target)
 
 
 def _program(encoder: Encoder, target: Target) -> tuple[Program, dict[str, Array]]:
@@ -114,8 +124,9 @@ def _in_order(
     return writer.finish([str(value.name) for value in graph.outputs])
 
 
-def _ours(program: Program, inputs: Mapping[str, Array], target: Target) -> tuple[Replay, Array]:
-    stream = Stream(target.open_driver())
+def _ours(
+    program: Program, inputs: Mapping[str, Array], stream: Stream, arch: str
+) -> tuple[Replay, Array]:
     addresses = {buffer.name: stream.allocate(buffer.size) for buffer in program.buffers}
     addresses |= {name: stream.copy_of(array) for name, array in inputs.items()}
     modules: dict[bytes, Any] = {}
@@ -123,17 +134,18 @@ def _ours(program: Program, inputs: Mapping[str, Array], target: Target) -> tupl
     for step in program.steps:
         assert isinstance(step, KernelStep)
         if step.code not in modules:
-            modules[step.code] = load_code(stream, step.code, target.gpu.arch)
+            modules[step.code] = load_code(stream, step.code, arch)
         values = [addresses[a] if isinstance(a, str) else a for a in step.arguments]
         launches.append(stream.launcher(modules[step.code], step.entry, step.shape, values))
     stream.synchronize()
-    replay, (output,) = stream.timed_graph(launches), program.outputs
+    replay, (output,) = stream.graph(launches), program.outputs
     replay()
+    stream.synchronize()
     return replay, stream.download(addresses[output.name], output.shape, output.dtype)
 
 
-def _torch(encoder: Encoder, compiled: bool) -> tuple[Replay, Array]:
-    """In one CUDA graph, timed as ours is."""
+def _torch(encoder: Encoder, stream: Stream, compiled: bool) -> tuple[Replay, Array]:
+    """In one CUDA graph, which is replayed on our stream so that it is timed as ours is."""
     import torch
 
     forward, x = encoder.in_torch("cuda"), torch.from_numpy(encoder.sample()).cuda()
@@ -147,15 +159,13 @@ def _torch(encoder: Encoder, compiled: bool) -> tuple[Replay, Array]:
         torch.cuda.synchronize()
         with torch.cuda.graph(graph):
             result = forward(x)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    ours = torch.cuda.ExternalStream(stream.handle.value)
 
-    def replay(held: object = (forward, x, result)) -> float:  # The graph has their addresses.
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1000
+    def replay(held: object = (forward, x, result)) -> None:  # The graph has their addresses.
+        with torch.cuda.stream(ours):
+            graph.replay()
 
+    stream.synchronize()
     replay()
+    stream.synchronize()
     return replay, result.cpu().numpy()

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.gpu_checks.outcome import Finding, Timing
+from benchmarks.gpu_checks import results
+from benchmarks.gpu_checks.outcome import Finding, Outcome
 from benchmarks.gpu_checks.target import Target, local_target
 from benchmarks.pairs import kinds, savings, without_gpu
 from benchmarks.pairs.forms import Pair
-from benchmarks.pairs.on_gpu import time_pairs
+from benchmarks.pairs.on_gpu import Tournament
 from onnxweave import Error
 from onnxweave.cuda.targets import check_arch
 
@@ -31,7 +31,7 @@ def inspect(pairs: Sequence[Pair], size: str, arch: str) -> list[Finding]:
 
 
 def measure(pairs: Sequence[Pair], size: str, target: Target) -> list[Finding]:
-    outcome = time_pairs(target, size, pairs)
+    outcome = Outcome.joined(part() for part in Tournament(target, size, pairs).parts().values())
     for timing in outcome.timings:
         print(f"{timing.subject:34}{timing.candidate:14}{timing.median_us:10.2f} us")
     print(*outcome.skipped, f"\nThe {size} size, measured on {target.gpu.name}.", sep="\n")
@@ -40,15 +40,11 @@ def measure(pairs: Sequence[Pair], size: str, target: Target) -> list[Finding]:
 
 
 def summarise(path: Path, sizes: Sequence[str]) -> None:
-    try:
-        results = json.loads(path.read_text())
-        checks = {size: results["checks"].get(f"pairs-{size}", {}) for size in sizes}
-        timings = {size: [Timing(**t) for t in c.get("timings", [])] for size, c in checks.items()}
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise Error(f"{path} is not a results file of the GPU check") from None
+    heading, checks = results.read(path)
     for size in sizes:
-        print(f"\nThe {size} size. Times: {results.get('times')}.")
-        print(*savings.table(timings[size], len(kinds.PAIRS)), sep="\n")
+        print(f"\nThe {size} size. Times: {heading.get('times')}.")
+        timings = checks.get(f"pairs-{size}", results.Progress()).outcome.timings
+        print(*savings.table(timings, len(kinds.PAIRS)), sep="\n")
 
 
 def main() -> int:

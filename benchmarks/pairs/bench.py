@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_float, c_size_t, c_ulonglong, c_void_p
+from ctypes import byref, c_float, c_size_t, c_void_p
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from onnxweave.cuda.nvrtc import compile_ptx
 
 Work = Callable[[], None]  # Submits launches, and does not wait for them.
 
-_NON_BLOCKING, _WITHOUT_TIMING, _CAPTURE_THREAD_LOCAL, _NOT_READY = 1, 2, 1, 600
+_NON_BLOCKING, _WITHOUT_TIMING, _NOT_READY = 1, 2, 600
 _LONGEST_HOLD_US = 1 << 18
 _TOOLS = """
 extern "C" __global__ void hold(int microseconds) {
@@ -81,15 +81,7 @@ class Bench(Device):
         ]
         return _repeat(steps, repeats)
 
-    def as_graph(self, work: Work) -> Work:
-        graph = c_void_p()
-        self._call("cuStreamBeginCapture_v2", self.handle, _CAPTURE_THREAD_LOCAL)
-        work()
-        self._call("cuStreamEndCapture", self.handle, byref(graph))
-        executable = self._create("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
-        return lambda: self._call("cuGraphLaunch", executable, self.handle)
-
-    def timer(self, work: Work) -> Callable[[], float]:
+    def held_timer(self, work: Work) -> Callable[[], float]:
         """Gives microseconds. A kernel holds the stream until Python has submitted all the work."""
         start, end = (self._create("cuEventCreate", 0) for _ in range(2))
         hold_us = 64

@@ -1,10 +1,8 @@
-"""The emulator as a target for the GPU check, and checks that misbehave."""
+"""The emulator as a target for the GPU check."""
 
 import ctypes
-import os
-import time
 
-from benchmarks.gpu_checks.outcome import Finding, Outcome, Timing
+from benchmarks.gpu_checks.outcome import Outcome
 from benchmarks.gpu_checks.target import Target
 from onnxweave.cuda.driver import examine
 from onnxweave.emulator import driver_library
@@ -73,24 +71,8 @@ class GraphDriver:
 
 
 def emulator_target():
-    return Target(examine(str(driver_library()))[0], GraphDriver)
+    return Target(examine(str(driver_library()))[0], GraphDriver, l2_bytes=1024)
 
 
-def passes_with_a_time(target):
-    return Outcome([Finding("sum", True, "right")], [Timing("sum", "weave", 1, 123.25, 120, 130)])
-
-
-def finds_nothing(target):
-    return Outcome()
-
-
-def raises(target):
-    raise ValueError("no such kernel")
-
-
-def dies(target):
-    os._exit(9)
-
-
-def hangs(target):
-    time.sleep(600)
+def run_all(parts):
+    return Outcome.joined(part() for part in parts.values())

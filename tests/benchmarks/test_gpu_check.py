@@ -1,27 +1,23 @@
 """The GPU check's own logic, on the emulator."""
 
-import json
-import subprocess
-import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
-from benchmarks.gpu_check import CHECKOUT
-from benchmarks.gpu_checks import agreement
-from benchmarks.gpu_checks.bandwidth import shares_of_copy
+from benchmarks.gpu_checks import agreement, gpu_tests, speed
+from benchmarks.gpu_checks.bandwidth import share_of_copy
+from benchmarks.gpu_checks.checks import CHECKS
 from benchmarks.gpu_checks.compare import close, identical
 from benchmarks.gpu_checks.device import Device
-from benchmarks.gpu_checks.gpu_tests import run_gpu_tests
 from benchmarks.gpu_checks.outcome import Check
-from benchmarks.gpu_checks.runner import default_output, run_checks
+from benchmarks.gpu_checks.results import Results
+from benchmarks.gpu_checks.runner import Runner
 from benchmarks.gpu_checks.samples import sample_models
 from benchmarks.gpu_checks.speed import time_workloads
-from benchmarks.gpu_checks.target import system_driver
 from benchmarks.gpu_checks.workloads import MEMBERS, UNFUSED, workload
-from onnxweave.cuda.driver import Gpu, local_gpu
 from onnxweave.options import STRATEGIES
 from tests.benchmarks import helpers
 
@@ -33,77 +29,31 @@ def target():
     return helpers.emulator_target()
 
 
-def results_of(functions, target, folder, seconds=60, left=600):
-    checks = [Check(function.__name__, function, seconds) for function in functions]
-    passed = run_checks(checks, target, folder / "results.json", time.monotonic() + left)
-    results = json.loads((folder / "results.json").read_text())
-    assert results["passed"] == passed
-    return results
+def test_every_check_lists_its_parts(target):
+    assert all(check.parts(target) for check in CHECKS if check.name != "tests")
 
 
-def details(results):
-    return [f["detail"] for check in results["checks"].values() for f in check["findings"]]
-
-
-@pytest.mark.skipif(local_gpu() is not None, reason="needs a machine without a GPU")
-def test_without_a_gpu_it_says_so_and_gives_no_times(tmp_path):
-    command = [sys.executable, CHECKOUT / "benchmarks" / "gpu_check.py", "-o", "results.json"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
-    assert "no NVIDIA GPU" in done.stderr
-
-
-def test_times_that_no_gpu_gave_are_neither_printed_nor_stored(target, tmp_path, capsys):
-    results = results_of([helpers.passes_with_a_time], target, tmp_path)
-    assert results["passed"]
-    assert results["gpu"]["name"] == "onnxweave emulator"
-    assert "123.25" not in json.dumps(results) + capsys.readouterr().out
-    assert "measured" not in json.dumps(results)
-
-
-def test_times_from_hardware_are_kept_under_its_name(target, tmp_path, capsys):
-    gpu = replace(target, gpu=Gpu("Test GPU (1/2)", "sm_90", 1, "13.0"), open_driver=system_driver)
-    results = results_of([helpers.passes_with_a_time], gpu, tmp_path)
-    assert results["times"] == "measured on Test GPU (1/2)"
-    assert results["checks"]["passes_with_a_time"]["timings"][0]["median_us"] == 123.25
-    assert "123.25 us" in capsys.readouterr().out
-    assert default_output(gpu).name == "gpu-test-gpu-1-2.json"
-
-
-def test_check_that_fails_costs_the_others_nothing(target, tmp_path):
-    functions = [helpers.raises, helpers.dies, helpers.finds_nothing, helpers.passes_with_a_time]
-    results = results_of(functions, target, tmp_path)
-    assert [check["passed"] for check in results["checks"].values()] == [False] * 3 + [True]
-    assert details(results) == [
-        "ValueError: no such kernel",
-        "its process ended with status 9",
-        "right",
-    ]
-    assert not results["passed"]
-
-
-def test_checks_end_with_the_time_limit(target, tmp_path):
-    results = results_of([helpers.hangs, helpers.passes_with_a_time], target, tmp_path, left=1)
-    assert details(results) == ["stopped at its limit of 1 s", "not run: no time was left"]
-
-
-def test_gpu_tests_are_reported_one_by_one(target, tmp_path):
+def test_a_gpu_test_that_faults_does_not_fail_the_next(target, tmp_path):
+    (tmp_path / "test_broken.py").write_text("import absent_module\n")
     (tmp_path / "test_some.py").write_text(
         "import pytest\n"
-        "def test_good(): pass\n"
-        "def test_bad(): assert 1 == 2\n"
+        "spoiled = []\n"
+        "def test_faults(): spoiled.append(1); assert 1 == 2\n"
+        "@pytest.mark.parametrize('n', ['(1, 2)'])\n"
+        "def test_good(n): assert not spoiled\n"
         "def test_absent(): pytest.skip('no provider')\n"
     )
-    outcome = run_gpu_tests(target, tmp_path)
-    assert {f.subject: f.passed for f in outcome.findings} == {"test_good": True, "test_bad": False}
-    assert outcome.skipped == ["test_absent: no provider"]
-
-
-@pytest.mark.skipif(local_gpu() is not None, reason="needs a machine without a GPU")
-def test_gpu_tests_that_all_skip_do_not_pass(target):
-    outcome = run_gpu_tests(target)
-    assert outcome.skipped
-    assert (outcome.passed, outcome.findings) == (False, [])
+    checks = [Check("tests", partial(gpu_tests.parts, folder=tmp_path))]
+    results = Results(checks, target, tmp_path / "results.json")
+    assert not Runner(target, results, time.monotonic() + 600).run(checks)
+    outcome = results.of["tests"].outcome
+    assert {f.subject: f.passed for f in outcome.findings} == {
+        "test_broken.py": False,
+        "test_some.py::test_faults": False,
+        "test_some.py::test_good[(1, 2)]": True,
+    }
+    assert "absent_module" in outcome.findings[0].detail and "1 == 2" in outcome.findings[1].detail
+    assert outcome.skipped == ["test_some.py::test_absent: no provider"]
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -121,11 +71,17 @@ def test_every_form_is_checked_then_timed(target, name):
         assert timing.median_us == pytest.approx(timing.launches * helpers.TICK_US)
 
 
-def test_each_family_is_checked_and_compared_with_a_copy(target):
-    families = sample_models("families")
-    outcome = shares_of_copy(Device(target), families, 4, repeats=1, rounds=1)
-    assert outcome.passed and len(outcome.timings) == len(families) + 1
-    shares = {timing.subject.split(",")[0]: timing.share_of_copy for timing in outcome.timings}
+def test_each_family_is_checked_and_takes_turns_with_a_copy(target, monkeypatch):
+    def counted(timers, *rest):
+        entrants.append(len(timers))
+        return real(timers, *rest)
+
+    real, entrants, device, shares = speed.samples_in_turn, [], Device(target), {}
+    monkeypatch.setattr(speed, "samples_in_turn", counted)
+    for model in sample_models("families"):
+        outcome = share_of_copy(device, model, 4, repeats=1, rounds=1)
+        assert outcome.passed and entrants.pop() == 2
+        shares[model.graph.name] = outcome.timings[1].share_of_copy
     # Every launch takes one tick of this clock, so a share is a ratio of bytes.
     assert (shares["transpose"], shares["half"], shares["reduction"]) == (1, 0.75, 0.5)
 
@@ -160,7 +116,7 @@ def test_agreement_notices_one_wrong_bit(target, monkeypatch):
 
     real = agreement.device_session
     monkeypatch.setattr(agreement, "device_session", flipped)
-    findings = agreement.compare_model(target, SAMPLES["arithmetic"], "weave")
+    findings = agreement.compare_model(target, SAMPLES["arithmetic"], "weave").findings
     assert {f.subject.split(", ")[-1]: f.passed for f in findings} == {
         "128 rows": False,
         "1 rows": True,

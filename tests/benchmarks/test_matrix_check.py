@@ -1,12 +1,14 @@
 """The check's logic, with NumPy for the libraries and a clock that ticks once a launch."""
 
 import ctypes
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from benchmarks.gpu_checks.matrix import LIBRARY, OWN, TUNED, Contest
+from benchmarks.gpu_checks.matrix import LIBRARY, OWN, TUNED, Contest, means
 from benchmarks.gpu_checks.matrix_shapes import attention, conv, dense
+from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2
 from tests.benchmarks import helpers
 
 
@@ -59,24 +61,47 @@ def few_settings(monkeypatch):
     monkeypatch.setattr("benchmarks.gpu_checks.matrix._SETTINGS", 2)
 
 
-def contest(blas, cudnn):
-    return Contest(helpers.emulator_target(), blas, cudnn, repeats=2, rounds=1)
+def contest(blas, cudnn, cases, driver=helpers.GraphDriver):
+    target = replace(helpers.emulator_target(), open_driver=driver)
+    return helpers.run_all(Contest(target, blas, cudnn, repeats=2, rounds=1).parts(cases, ["fp32"]))
 
 
 def test_the_epilogue_is_counted_for_the_library():
     libraries = Libraries()
     cases = [dense("a", 2, 24, 16), conv("b", 3, 5, 4, 3, stride=2), attention("c", 2, 1, 8, 8)]
-    outcome = contest(libraries, libraries).run(cases, ["fp32"])
+    outcome = contest(libraries, libraries, cases)
     assert outcome.passed and not outcome.skipped and libraries.modes == {68}
     launches = [(timing.candidate, timing.launches) for timing in outcome.timings]
-    assert launches[:3] == [(OWN, 1), (TUNED, 1), (LIBRARY, 2)] and launches[8] == (LIBRARY, 3)
-    mean = outcome.timings[-3]
-    assert (mean.subject, mean.median_us) == ("geometric mean of 3, fp32", helpers.TICK_US)
+    assert launches[:6] == [(OWN, 1), (TUNED, 1), (LIBRARY, 2)] * 2 and launches[-1] == (LIBRARY, 3)
+    assert [(t.subject, t.weights_in, t.median_us) for t in means(outcome.timings)][::3] == [
+        ("geometric mean of 3, fp32", place, helpers.TICK_US) for place in (IN_L2, IN_DRAM)
+    ]
+
+
+class CachingDriver(helpers.GraphDriver):
+    """Its clock counts the buffers that a launch does not find in L2, which only `evict` empties."""
+
+    def __init__(self):
+        super().__init__()
+        self._cached = set()
+
+    def cuLaunchKernel(self, *arguments):
+        if self._capture is None:
+            buffers = {ctypes.c_uint64.from_address(a).value for a in arguments[-2]}
+            self._now_us += len(buffers - self._cached) - helpers.TICK_US
+            self._cached = set() if len(buffers) == 1 else self._cached | buffers
+        return super().cuLaunchKernel(*arguments)
+
+
+def test_every_run_from_dram_misses_its_weights_and_none_from_l2_does():
+    outcome = contest(None, None, [dense("a", 2, 24, 16)], CachingDriver)
+    misses = {t.weights_in: t.median_us for t in outcome.timings if t.candidate == OWN}
+    assert misses == {IN_L2: 0, IN_DRAM: 3}  # Both weights, and x and y once in the two runs.
 
 
 def test_a_wrong_or_missing_library_gets_no_time():
     cases = [dense("a", 2, 24, 16), conv("b", 3, 5, 4, 3, stride=2)]
-    outcome = contest(Libraries(error=0.1), None).run(cases, ["fp32"])
+    outcome = contest(Libraries(error=0.1), None, cases)
     assert [f.subject for f in outcome.findings if not f.passed] == ["a 2x24x16, fp32, library"]
     assert "cuDNN is not installed" in outcome.skipped[0]
     assert {timing.candidate for timing in outcome.timings} == {OWN, TUNED}

@@ -1,19 +1,19 @@
 """The benchmark of pairs: its kernels, and its logic on the emulator with a made-up clock."""
 
 import ctypes
-import json
 import sys
 from collections import defaultdict
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 
-from benchmarks.gpu_checks.outcome import Timing
+from benchmarks.gpu_checks.outcome import Check, Outcome, Timing
+from benchmarks.gpu_checks.results import Results
 from benchmarks.pairs import __main__ as command
 from benchmarks.pairs import forms, kinds, on_gpu, savings, without_gpu
 from benchmarks.pairs.bench import Bench
 from onnxweave import Error, Unsupported
-from tests.benchmarks.helpers import TICK_US, GraphDriver, emulator_target
+from tests.benchmarks.helpers import TICK_US, GraphDriver, emulator_target, run_all
 from tests.gpu.test_unequal_blocks import BLOCKS, check_partition
 
 PAIR = ("gelu", "inverse_cdf")
@@ -114,7 +114,7 @@ def test_the_emulated_check_notices_a_wrong_kernel(built):
 
 def test_every_form_is_checked_then_timed(target, monkeypatch):
     monkeypatch.setitem(on_gpu.EFFORTS, "small", QUICK)
-    outcome = on_gpu.time_pairs(target, "small", [PAIR])
+    outcome = run_all(on_gpu.Tournament(target, "small", [PAIR]).parts())
     assert outcome.passed and not outcome.skipped
     assert {t.candidate: t.median_us / TICK_US for t in outcome.timings} == {
         savings.SERIAL: 2,
@@ -123,10 +123,11 @@ def test_every_form_is_checked_then_timed(target, monkeypatch):
     }
 
 
-def test_a_wrong_or_refused_form_is_not_timed(target, built):
+def test_a_wrong_or_refused_form_is_not_timed(target, built, monkeypatch):
+    monkeypatch.setitem(on_gpu.EFFORTS, "small", QUICK)
     # The right form runs first, so its results must not be left for the wrong one.
     given = {"weave": built["weave"], "auto": half_done(built["weave"]), "split": Unsupported("no")}
-    outcome = on_gpu.time_forms(target, "small", [PAIR], [given], QUICK)
+    outcome = on_gpu.Tournament(target, "small", [PAIR]).time_forms(PAIR, given)
     assert [f.subject for f in outcome.findings if not f.passed] == [
         "gelu + inverse_cdf, small, auto"
     ]
@@ -134,18 +135,10 @@ def test_a_wrong_or_refused_form_is_not_timed(target, built):
     assert outcome.skipped == ["gelu + inverse_cdf, small: no"]
 
 
-def test_pairs_past_the_deadline_are_listed(target):
-    outcome = on_gpu.time_forms(target, "small", [PAIR], [], QUICK, deadline=0)
-    assert (outcome.timings, outcome.skipped) == (
-        [],
-        ["gelu + inverse_cdf, small: no time was left"],
-    )
-
-
 def test_a_time_that_includes_pythons_is_never_given(target, monkeypatch):
     monkeypatch.setattr(StreamsDriver, "needed_hold_us", 10**9)
     with pytest.raises(Error, match="before the work was submitted"):
-        Bench(target).timer(lambda: None)()
+        Bench(target).held_timer(lambda: None)()
 
 
 def timings(auto):
@@ -171,10 +164,11 @@ def test_the_goal(auto, row, verdict):
 
 
 def test_a_results_file_is_summarised(tmp_path, capsys):
-    checks = {"pairs-large": {"timings": list(map(asdict, timings([5] * 49)))}}
-    (tmp_path / "r.json").write_text(json.dumps({"times": "made up", "checks": checks}))
+    saved = Results([Check("pairs-large", dict)], emulator_target(), tmp_path / "r.json")
+    saved.of["pairs-large"].done["all"] = Outcome(timings=timings([5] * 49))
+    saved.save()
     command.summarise(tmp_path / "r.json", kinds.SIZES)
-    small, large = capsys.readouterr().out.split("The large size. Times: made up.")
+    small, large = capsys.readouterr().out.split("The large size. Times: none: not a GPU.")
     assert "only 0 of 49" in small and "| 49 | 50.0% |" in large
 
 

@@ -23,8 +23,8 @@ class WaitingDriver(GraphDriver):
 
 def compare():
     target = replace(emulator_target(), open_driver=WaitingDriver)
-    models = [model for model in sample_models("families") if model.graph.name == "norm"]
-    return preemption.compare_forms(target, models, rows=6, trials=2, rounds=1)
+    (model,) = [model for model in sample_models("families") if model.graph.name == "norm"]
+    return preemption.compare_forms(target, model, rows=6, trials=2, rounds=1)
 
 
 def test_each_form_is_checked_and_then_timed_against_its_rival():

@@ -98,10 +98,10 @@ class Stream:
         return launch
 
     def timed_graph(self, launches: Sequence[Callable[[], None]]) -> Callable[[], float]:
-        """Makes a graph. The result replays it between two events, and gives microseconds."""
-        start, end = (
-            self._own("cuEventDestroy_v2", self._create("cuEventCreate", 0)) for _ in range(2)
-        )
+        return self.timer(self.graph(launches))
+
+    def graph(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        """Captures `launches`. The result replays them."""
         graph = c_void_p()
         self._call("cuStreamBeginCapture_v2", self.handle, _CAPTURE_THREAD_LOCAL)
         for launch in launches:
@@ -110,19 +110,29 @@ class Stream:
         self._own("cuGraphDestroy", graph)
         executable = self._create("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
         self._own("cuGraphExecDestroy", executable)
+        return lambda: self._call("cuGraphLaunch", executable, self.handle)
 
-        def replay() -> float:
+    def timer(
+        self, replay: Callable[[], None], before: Sequence[Callable[[], None]] = ()
+    ) -> Callable[[], float]:
+        """The result gives the microseconds between two events around `replay`, after `before`."""
+        start, end = (
+            self._own("cuEventDestroy_v2", self._create("cuEventCreate", 0)) for _ in range(2)
+        )
+
+        def timed() -> float:
             milliseconds = c_float()
             # An untimed replay keeps the GPU busy while the host submits the timed one.
-            self._call("cuGraphLaunch", executable, self.handle)
+            for submit in (replay, *before):
+                submit()
             self._call("cuEventRecord", start, self.handle)
-            self._call("cuGraphLaunch", executable, self.handle)
+            replay()
             self._call("cuEventRecord", end, self.handle)
             self._call("cuEventSynchronize", end)
             self._call("cuEventElapsedTime_v2", byref(milliseconds), start, end)
             return milliseconds.value * 1000
 
-        return replay
+        return timed
 
     def _own(self, release: str, handle: c_void_p) -> c_void_p:
         """After a fault every call fails, and the fault is the news: a release is not checked."""

@@ -30,9 +30,15 @@ class Timing:
 
 
 def in_turn(timers: Sequence[Callable[[], float]], warm_up: int, rounds: int) -> list[Timing]:
+    return list(map(Timing.of, samples_in_turn(timers, warm_up, rounds)))
+
+
+def samples_in_turn(
+    timers: Sequence[Callable[[], float]], warm_up: int, rounds: int
+) -> list[list[float]]:
     """Each round starts with the next timer, so that neither drift nor order favours one."""
     samples: list[list[float]] = [[] for _ in timers]
     for turn in range(warm_up + rounds):
         for place in range(turn, turn + len(timers)):
             samples[place % len(timers)].append(timers[place % len(timers)]())
-    return [Timing.of(times[warm_up:]) for times in samples]
+    return [times[warm_up:] for times in samples]
