@@ -101,7 +101,7 @@ def submit(
     ] = None,
 ) -> None:
     """Send a model with its external data to a service, and download it fused."""
-    from onnxweave_service.client import command
+    from onnxweave_service.client import command, signals
 
     repeated = {"dim": dim, "shape": shape, "arch": arch}
     single: dict[str, object] = {
@@ -117,7 +117,8 @@ def submit(
         *((name, str(value)) for name, value in single.items() if value is not None),
         *((name, value) for name, _, value in (each.partition("=") for each in option or ())),
     ]
-    command.submit(url, token, model, inputs, options, output, report)
+    with signals.exiting_on_signals():
+        command.submit(url, token, model, inputs, options, output, report)
 
 
 def main() -> None:

@@ -1,6 +1,10 @@
 """A request that is wrong gets a problem document that names the cause, and leaves nothing."""
 
+import contextlib
+import os
+import signal
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -101,6 +105,26 @@ def test_an_upload_streams_to_storage_and_is_removed_if_abandoned(client, data_d
         [partial] = wait_until(lambda: list(data_dir.glob("storage/uploads/*")))
         wait_until(lambda: partial.stat().st_size > 5_000_000)
     wait_until(lambda: not partial.exists())
+
+
+@pytest.mark.usefixtures("nothing_is_left")
+def test_an_upload_whose_client_leaves_while_it_is_inspected_makes_no_job(client, data_dir):
+    problem_detail(client.post("/optimize", content=b"no model"), 422)  # An inspector is now idle.
+    server, model = client.server.pid, script()
+    children = Path(f"/proc/{server}/task/{server}/children").read_text().split()
+    inspectors = [
+        int(p) for p in children if b"inspection" in Path(f"/proc/{p}/cmdline").read_bytes()
+    ]
+    assert inspectors
+    with contextlib.ExitStack() as stack:
+        for pid in inspectors:
+            os.kill(pid, signal.SIGSTOP)
+            stack.callback(os.kill, pid, signal.SIGCONT)
+        with start_upload(client, len(model)) as connection:
+            connection.sendall(model)
+            [stored] = wait_until(lambda: list(data_dir.glob("storage/uploads/*.0")))
+        client.get("/ready")  # By its answer, the server has seen the other connection close.
+    wait_until(lambda: not stored.exists())
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -19,7 +20,17 @@ import onnxweave
 from onnxweave_service import cli
 from onnxweave_service.client.connection import Connection
 from onnxweave_service.client.files import gather
-from tests.service.helpers import BIAS, script, starts, submit, wait_for_job, with_external_data
+from tests.service.helpers import (
+    BIAS,
+    pair_bytes,
+    script,
+    starts,
+    submit,
+    wait_for_job,
+    wait_until,
+    with_external_data,
+    zipped,
+)
 
 
 @pytest.fixture
@@ -38,7 +49,9 @@ def run(monkeypatch, capsys, tmp_path):
     return run
 
 
-def test_a_model_goes_with_its_data_and_comes_back_ready_to_run(client, run, tmp_path):
+def test_a_model_goes_with_its_data_and_comes_back_ready_to_run_again_and_again(
+    client, run, tmp_path
+):
     with_external_data(tmp_path, "wé ights/bias.bin")
     flags = ["--dim", "rows=3", "--option", "arch=sm_80", "--report", "report.json"]
     status, printed = run(client.base_url, "source/m.onnx", "-o", "out put.onnx", *flags)
@@ -53,6 +66,20 @@ def test_a_model_goes_with_its_data_and_comes_back_ready_to_run(client, run, tmp
     p, _ = onnxweave.session(tmp_path / "out put.onnx", device="cpu").run(None, {"x": x, "y": x})
     np.testing.assert_array_equal(p, x + BIAS)
 
+    def again(output, model="source/m.onnx", *more):  # These take the first job's result.
+        return run(client.base_url, model, "-o", output, *flags, *more)[0]
+
+    (tmp_path / "out put.onnx.data").write_bytes(b"stale")
+    assert [again("out put.onnx"), again("out.zip"), again("out.zip")] == [0, 0, 0]
+    assert BIAS.tobytes() in (tmp_path / "out put.onnx.data").read_bytes()
+    assert [again("out.zip", "out.zip"), again("out.zip", "source/m.onnx", "--report=out.zip")] == [
+        2,
+        2,
+    ]
+    with zipfile.ZipFile(tmp_path / "out.zip", "a") as archive:
+        archive.writestr("tokenizer.json", "{}")
+    assert again("out.zip") == 2
+
 
 @pytest.mark.parametrize(
     ("steps", "arguments", "status", "cause"),
@@ -62,8 +89,8 @@ def test_a_model_goes_with_its_data_and_comes_back_ready_to_run(client, run, tmp
         ({}, ["m.onnx", "-o", "o", "--dim", "rows"], 2, "NAME=N"),
         ({}, ["none.onnx", "-o", "o"], 2, "none.onnx: No such file"),
         ({}, [".", "-o", "o"], 2, "is a folder"),
-        ({}, ["m.onnx", "-o", "./m.onnx"], 2, "it is an input"),
-        ({}, ["m.onnx", "-o", "none/o"], 2, "its folder does not exist"),
+        ({}, ["m.onnx", "-o", "./m.onnx"], 2, "a file that this job needs"),
+        ({}, ["m.onnx", "-o", "none/o"], 2, "there is no folder none"),
     ],
 )
 def test_a_failure_is_one_line_and_leaves_no_file(
@@ -78,11 +105,79 @@ def test_a_failure_is_one_line_and_leaves_no_file(
 
 @pytest.mark.parametrize("name", ["o", "o.data"])
 def test_a_pipe_or_a_device_is_not_replaced(standin, run, tmp_path, name):
-    (tmp_path / "m.onnx").write_bytes(script())
+    with_external_data(tmp_path, "w.bin")
     os.mkfifo(tmp_path / name)
-    status, printed = run(standin.base_url, "m.onnx", "-o", "o")
-    assert (status, printed.err) == (2, f"error: cannot write {name}: it is not a regular file\n")
+    status, printed = run(standin.base_url, "source/m.onnx", "-o", "o")
+    assert (status, printed.err) == (2, f"error: cannot write {name}: it is a device or a pipe\n")
     assert (tmp_path / name).is_fifo()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+NEEDED, FOREIGN = "a file that this job needs", "a file that is not"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named", "cause"),
+    [
+        ("-o source/w.bin", "source/w.bin", NEEDED),
+        ("-o in.npz --inputs in.npz", "in.npz", NEEDED),
+        ("-o in.zip --inputs in.zip", "in.zip", NEEDED),
+        ("-o hard", "hard", NEEDED),
+        ("-o soft", "soft", NEEDED),
+        ("-o stray --inputs stray.data", "stray.data", NEEDED),
+        ("-o o --report source/m.onnx", "source/m.onnx", NEEDED),
+        ("-o o --report hard", "hard", NEEDED),
+        ("-o o --report in.npz --inputs in.npz", "in.npz", NEEDED),
+        ("-o o --report source/../o", "source/../o", NEEDED),
+        ("-o o --report o.data", "o.data", NEEDED),
+        ("-o other.onnx", "other.onnx", FOREIGN),
+        ("-o in.zip", "in.zip", FOREIGN),
+        ("-o damaged.zip", "damaged.zip", FOREIGN),
+        ("-o stray", "stray.data", FOREIGN),
+        ("-o o --report config.json", "config.json", FOREIGN),
+    ],
+)
+def test_no_output_replaces_an_input_or_anothers_file(
+    standin, run, tmp_path, arguments, named, cause
+):
+    with_external_data(tmp_path, "w.bin")
+    (tmp_path / "hard").hardlink_to(tmp_path / "source" / "w.bin")
+    (tmp_path / "soft").symlink_to("source/m.onnx")
+    np.savez(tmp_path / "in.npz", x=BIAS)
+    others = {"other.onnx": pair_bytes(), "in.zip": zipped({"m.onnx": pair_bytes()})}
+    others |= {"damaged.zip": b"PK", "stray.data": b"weights", "config.json": b"{}"}
+    for name, content in others.items():
+        (tmp_path / name).write_bytes(content)
+    before = contents(tmp_path)
+    status, printed = run(standin.base_url, "source/m.onnx", *arguments.split())
+    assert status == 2
+    assert printed.err.startswith(f"error: cannot write {named}: that would overwrite {cause}")
+    assert contents(tmp_path) == before and not standin.get("/jobs").json()["jobs"]
+
+
+def test_a_data_file_in_the_way_is_left_alone_by_a_result_that_needs_none(standin, run, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(model := script())
+    (tmp_path / "o").touch()
+    (tmp_path / "o.data").write_bytes(b"weights")
+    assert run(standin.base_url, "m.onnx", "-o", "o")[0] == 0
+    assert [(tmp_path / name).read_bytes() for name in ("o", "o.data")] == [model, b"weights"]
+
+
+@pytest.mark.parametrize("name", ["o", "report.json"])
+def test_a_file_that_appears_while_the_job_runs_is_kept(standin, run, tmp_path, name):
+    (tmp_path / "m.onnx").write_bytes(script(hold=tmp_path / name, log=tmp_path / "log"))
+    (tmp_path / "notes").write_text("mine")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(
+            lambda: starts(tmp_path / "log") and (tmp_path / "notes").rename(tmp_path / name)
+        )
+        status, printed = run(standin.base_url, "m.onnx", "-o", "o", "--report", "report.json")
+    assert status == 2 and f"cannot write {name}:" in printed.err
+    assert {path.name for path in tmp_path.iterdir()} == {"m.onnx", "log", name}
+    assert (tmp_path / name).read_text() == "mine"
 
 
 def test_the_address_may_be_the_routes_and_an_output_named_as_a_zip_is_one(standin, run, tmp_path):
@@ -138,6 +233,36 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_cancels_the_job(standin, tmp_path):
     os.close(screen)
     assert b"verify" in shown and process.returncode == 130
     assert standin.get("/jobs").json()["jobs"][0]["status"] == "cancelled"
+
+
+@contextlib.contextmanager
+def submitting(url, folder):
+    command = [sys.executable, "-m", "onnxweave_service", "submit", "m.onnx", "-o", "o"]
+    how = {"cwd": folder, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, f"--url={url}"], **how) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_sigterm_cancels_the_job_and_cleans_up_without_waiting_for_a_silent_service(
+    standin, tmp_path, answers
+):
+    (tmp_path / "m.onnx").write_bytes(script(hold=tmp_path / "never"))
+    with submitting(standin.base_url, tmp_path) as process:
+        assert any(line.startswith("Job ") for line in process.stderr)
+        standin.server.send_signal(signal.SIGCONT if answers else signal.SIGSTOP)
+        try:
+            process.terminate()
+            assert process.wait(30) == 143  # Any other request is given two minutes.
+        finally:
+            standin.server.send_signal(signal.SIGCONT)
+        assert answers or "may not be cancelled" in process.stderr.read()
+    assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
+    if answers:
+        wait_until(lambda: standin.get("/jobs").json()["jobs"][0]["status"] == "cancelled")
 
 
 def test_a_download_that_keeps_breaking_is_resumed(standin, tmp_path, monkeypatch):

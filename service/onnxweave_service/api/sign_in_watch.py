@@ -15,6 +15,7 @@ from onnxweave_service.store import sign_ins
 from onnxweave_service.store.database import STORE_ERRORS
 
 _LOOK_SECONDS = 0.25
+_DISCONNECT = {"type": "http.disconnect"}
 
 
 class SignInWatch:
@@ -44,19 +45,18 @@ class _Exchange:
         """An upload waits here for its next part, and a streamed response for a disconnection."""
         if not (sign_in := sign_in_of(self._request)):
             return await self._receive()
-        while not self._is_cut:
-            if self._clock() < self._next_look:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout_at(self._next_look):
-                        return await self._receive()
-            # Waiting gives nothing away, so a long upload may outlast an outage.
-            with contextlib.suppress(*STORE_ERRORS):
-                if not await self._is_live(sign_in):
-                    if self._response is None:
-                        raise sign_ins.SignedOut
-                    self._is_cut = True
-            self._next_look = self._clock() + _LOOK_SECONDS
-        return {"type": "http.disconnect"}
+        message = None
+        while message is None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(self._next_look):
+                    message = await self._receive()
+            if message != _DISCONNECT and self._clock() >= self._next_look:
+                # Waiting gives nothing away, so a long upload may outlast an outage.
+                with contextlib.suppress(*STORE_ERRORS):
+                    await self._look(sign_in)
+            if self._is_cut:
+                return _DISCONNECT
+        return message
 
     async def send(self, message: Message) -> None:
         """Each part of a streamed response needs the store's word that the sign-in still lasts."""
@@ -64,8 +64,7 @@ class _Exchange:
             self._response = Headers(raw=message["headers"])
         elif message.get("more_body") and (sign_in := sign_in_of(self._request)):
             try:
-                if self._is_cut or not await self._is_live(sign_in):
-                    self._is_cut = True
+                await self._look(sign_in)
             except STORE_ERRORS:
                 self._is_cut = True
         if not self._is_cut:
@@ -77,6 +76,13 @@ class _Exchange:
         if self._is_cut and kind.startswith("text/event-stream"):
             await self._send({"type": "http.response.body"})
 
-    async def _is_live(self, sign_in: str) -> bool:
+    async def _look(self, sign_in: str) -> None:
         database = service_of(self._request).database
-        return await database.ask(sign_ins.owner, database, sign_in) is not None
+        try:
+            owner = await database.ask(sign_ins.owner, database, sign_in)
+        finally:
+            self._next_look = self._clock() + _LOOK_SECONDS
+        if owner is None:
+            if self._response is None:
+                raise sign_ins.SignedOut
+            self._is_cut = True

@@ -6,6 +6,7 @@ import uuid
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
+from starlette.requests import ClientDisconnect
 
 from onnxweave_service.api.access import Owner, sign_in_of
 from onnxweave_service.api.dependencies import TheInspector, TheService
@@ -78,6 +79,8 @@ async def optimize(
     try:
         submission = await upload.receive()
         await inspector.check(job_id, submission, upload.advice())
+        if await request.is_disconnected():  # Nobody could learn of the job, or cancel it.
+            raise ClientDisconnect
         job = await ask(service.jobs.add, job_id, owner, submission, key, sign_in_of(request))
     except STORE_ERRORS:
         raise  # The job may have been stored all the same, and then needs its files.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,23 +28,23 @@ def submit(
 ) -> None:
     try:
         parts = files.gather(model, inputs)
-        targets = [output, files.data_path(output), *([report] if report else [])]
-        files.check_targets(targets, parts)
-        files.check_replaceable(output)
+        files.check_targets(model, parts, output, report)
         bar = _Bar()
         with (
             contextlib.closing(Connection(url, token, bar.note)) as service,
-            tempfile.TemporaryDirectory(prefix=".onnxweave-", dir=output.parent) as folder,
+            files.folder_beside(output) as folder,
             bar,
         ):
             job = service.submit(parts, options, lambda *sizes: bar.show("upload", *sizes))
-            bar.note(f"Job {job['id']}")
             job = _wait(service, job, bar)
-            download = Path(folder, "result").with_suffix(Path(job["result"]["filename"]).suffix)
+            download = (folder / "result").with_suffix(Path(job["result"]["filename"]).suffix)
             service.download(job, download, lambda *sizes: bar.show("download", *sizes))
-            if report:
-                report.write_text(json.dumps(service.get(job["links"]["report"]), indent=2) + "\n")
+            content = report and service.get(job["links"]["report"])
+            # Minutes may have passed, and only now is it certain whether there is a data file.
+            files.check_targets(download, parts, output, report)
             files.install(download, output)
+            if report:
+                files.install_report(json.dumps(content, indent=2) + "\n", report)
     except OSError as error:
         raise InvalidInput(f"cannot use {error.filename or output}: {error.strerror}") from None
     print(printable(job["result"]["summary"]))
@@ -56,11 +55,14 @@ def _wait(service: Connection, job: Any, bar: _Bar) -> Any:
         bar.show(job["stage"] or job["status"], job["progress"], 1)
 
     try:
+        bar.note(f"Job {job['id']}")
         return service.wait(job, show)
-    except KeyboardInterrupt:
-        with contextlib.suppress(Error):
+    except (KeyboardInterrupt, SystemExit):
+        try:
             service.cancel(job)
             bar.note("The job is cancelled.")
+        except Error as error:
+            bar.note(f"The job may not be cancelled: {error}")
         raise
 
 

@@ -21,6 +21,7 @@ _T = TypeVar("_T")
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 1
 _OUTAGE_SECONDS = 120
+_CANCEL_SECONDS = 1  # The user is waiting for the command to stop.
 _FAILURES = {"invalid_input": InvalidInput, "unsupported": Unsupported}
 
 OnBytes = Callable[[int, int], None]  # Takes the bytes done, and their total.
@@ -99,7 +100,7 @@ class Connection:
         return self._persist(lambda: self._json("GET", path))
 
     def cancel(self, job: Any) -> None:
-        self._json("POST", job["links"]["cancel"])
+        self._json("POST", job["links"]["cancel"], timeout=_CANCEL_SECONDS)
 
     def download(self, job: Any, path: Path, on_bytes: OnBytes) -> None:
         size, digest = job["result"]["size"], hashlib.sha256()

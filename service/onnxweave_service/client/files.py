@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
+import sys
+import tempfile
 import zipfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+import onnxweave
 from onnxweave import Error, InvalidInput
 from onnxweave_service.client.connection import Part
+from onnxweave_service.intake import archives
 from onnxweave_service.intake.external_data import data_locations, location_entries
 
 
@@ -23,32 +29,45 @@ def gather(model: Path, inputs: Path | None) -> list[Part]:
     return parts + [part for part in data if part.path.is_file()]
 
 
-def data_path(output: Path) -> Path:
-    return output.with_name(f"{output.name}.data")
+def check_targets(model: Path, parts: Sequence[Part], output: Path, report: Path | None) -> None:
+    """As `onnxweave optimize` does, except that an earlier result may be a zip."""
+    needed = [part.path for part in parts]
+    is_spare = output.is_file() and not any(n.exists() and n.samefile(output) for n in needed)
+    with tempfile.TemporaryDirectory() as folder:
+        if is_spare and _is_named_zip(output) and (earlier := _result_in(output, Path(folder))):
+            output, needed = earlier, [*needed, output]
+        onnxweave.check_outputs(model, output, report=report, others=needed)
 
 
-def check_targets(targets: list[Path], sources: list[Part]) -> None:
-    taken = {part.path.resolve() for part in sources}
-    for target in targets:
-        if target.is_dir():
-            raise InvalidInput(f"cannot write {target}: it is a folder")
-        if not target.parent.is_dir():
-            raise InvalidInput(f"cannot write {target}: its folder does not exist")
-        if target.resolve() in taken:
-            raise InvalidInput(f"cannot write {target}: it is an input, or another output")
-        taken.add(target.resolve())
+def _result_in(archive: Path, folder: Path) -> Path | None:
+    """Unpacks a zip's model, if onnxweave wrote it and the zip holds only its data besides."""
+    with contextlib.suppress(Error, zipfile.BadZipFile), archive.open("rb") as file:
+        names = sorted(zipfile.ZipFile(file).namelist())
+        if names and names[1:] in ([], [f"{names[0]}.data"]):
+            model = archives.unpack_model(
+                file, archive.name, folder, sys.maxsize, write_data=lambda *_: None
+            )
+            onnxweave.check_outputs(archive, model)
+            return model
+    return None
 
 
-def check_replaceable(output: Path) -> None:
-    """A result is moved into place, which would do away with a device or a pipe."""
-    for target in (output, data_path(output)):
-        if target.exists() and not target.is_file():
-            raise InvalidInput(f"cannot write {target}: it is not a regular file")
+@contextlib.contextmanager
+def folder_beside(path: Path) -> Iterator[Path]:
+    """A temporary one, from which a file takes the place of `path` in one step."""
+    with tempfile.TemporaryDirectory(prefix=".onnxweave-", dir=path.parent) as folder:
+        yield Path(folder)
+
+
+def install_report(text: str, path: Path) -> None:
+    with folder_beside(path) as folder:
+        (folder / path.name).write_text(text)
+        (folder / path.name).replace(path)
 
 
 def install(download: Path, output: Path) -> None:
     """Moves a download to `output`, which is a zip only if it is named as one."""
-    is_zip, wants_zip = download.suffix == ".zip", output.suffix.lower() == ".zip"
+    is_zip, wants_zip = _is_named_zip(download), _is_named_zip(output)
     if is_zip == wants_zip:
         download.replace(output)
     elif is_zip:
@@ -57,6 +76,10 @@ def install(download: Path, output: Path) -> None:
         with zipfile.ZipFile(packed := download.with_suffix(".zip"), "w") as archive:
             archive.write(download, f"{output.stem.removesuffix('.onnx')}.onnx")
         packed.replace(output)
+
+
+def _is_named_zip(path: Path) -> bool:
+    return path.suffix.lower() == ".zip"
 
 
 def _unpack(download: Path, output: Path) -> None:
@@ -71,8 +94,12 @@ def _unpack(download: Path, output: Path) -> None:
         with archive.open(names[1]) as source, data.open("wb") as file:
             shutil.copyfileobj(source, file, 1 << 20)
     # Under the service's name for it, the data of two results would overwrite each other.
+    output_data = output.with_name(f"{output.name}.data")
     for entry in location_entries(proto):
-        entry.value = data_path(output).name
+        entry.value = output_data.name
     model.write_bytes(proto.SerializeToString())
-    data.replace(data_path(output))
-    model.replace(output)
+    try:
+        data.replace(output_data)
+    finally:  # A signal must not leave an earlier model with these weights.
+        if not data.exists():
+            model.replace(output)
