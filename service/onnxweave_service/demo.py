@@ -24,7 +24,9 @@ from rich.text import Text
 
 import onnxweave
 from onnxweave_service.client.command import submit
+from onnxweave_service.client.signals import exiting_on_signals
 from onnxweave_service.local import local_service
+from onnxweave_service.logs import printable
 
 # For the first named dimension, which is usually the batch, and for the others.
 _OPTIMISED_SIZES = (1, 16)
@@ -37,7 +39,7 @@ def demo(model: Annotated[Path, typer.Argument(help="An ONNX model.")]) -> None:
     """Send MODEL through a temporary service, check the result, and show what was fused."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
-        with tempfile.TemporaryDirectory(prefix="onnxweave-demo-") as folder:
+        with exiting_on_signals(), tempfile.TemporaryDirectory(prefix="onnxweave-demo-") as folder:
             _run(model, Path(folder))
     except (onnxweave.Error, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -49,7 +51,9 @@ def _run(model: Path, folder: Path) -> None:
     optimised, checked = _sizes(model, _OPTIMISED_SIZES), _sizes(model, _CHECKED_SIZES)
     with (folder / "service.log").open("w+b") as log:
         try:
-            with local_service(folder / "data", log=log) as service:
+            with local_service(
+                folder / "data", {"ONNXWEAVE_SHUTDOWN_SECONDS": "0"}, log
+            ) as service:
                 _console.print(f"The service is up at {service.address}")
                 _console.print(f"POST /optimize with {model.name}, {_describe(optimised)}")
                 fused, report = _optimize(service.address, model, optimised, folder)
@@ -108,11 +112,17 @@ def _check(model: Path, fused: Path, dims: Mapping[str, int]) -> None:
                 shapes = " ".join(f"{name}={shape}" for name, shape in check["shapes"].items())
                 error = f"relative error {check['relative_error'] or 0:.1e}"
                 _console.print(f"  {label} ({check['device']}), {shapes}: {error}")
-    if not verification["passed"]:
-        failed = (check for check in verification["checks"] if not check["passed"])
+    for line in (unchecked := verification["unchecked"]):
+        _console.print(printable(f"Unchecked: {line}"), style="yellow")
+    if failed := [check for check in verification["checks"] if not check["passed"]]:
         problems = "; ".join(f"{check['subject']}: {check['problem']}" for check in failed)
         raise onnxweave.Error(f"the fused model does not match the original: {problems}")
-    _console.print("The fused model matches the original.", style="bold green")
+    if not verification["passed"]:
+        raise onnxweave.Error("the fused model is not verified: too much is unchecked")
+    if unchecked:
+        _console.print("The fused model matches the original wherever it was checked.")
+    else:
+        _console.print("The fused model matches the original.", style="bold green")
 
 
 if __name__ == "__main__":

@@ -153,3 +153,19 @@ def test_a_failed_check_comes_first_and_an_error_that_is_not_finite_is_not_zero(
     for text in ("failed", "not finite", "stayed unfused"):
         expect(accuracy).to_contain_text(text)
     expect(open_tab(page, "Checks").locator("tbody tr").first).to_contain_text("NaN differs")
+
+
+def test_accuracy_is_green_only_if_checks_ran_and_nothing_is_unchecked(page, job):
+    stored = {k: v for k, v in job["report"]["verification"].items() if k != "unchecked"}
+    gaps = [f"No sample takes the else branch of {MARKUP}.", "No sample reaches 6."]
+    accuracy = page.get_by_role("region", name="Accuracy")
+    for changes, verdict in [
+        ({}, "passed"),
+        ({"unchecked": gaps}, "partly checked"),
+        ({"checks": []}, "not checked"),
+    ]:
+        page.goto("about:blank")
+        open_report(page, job, job["report"] | {"verification": stored | changes})
+        expect(accuracy.locator(".badge")).to_have_text(verdict)
+        expect(accuracy.locator(".passed")).to_have_count(int(verdict == "passed"))
+        expect(accuracy.get_by_role("listitem")).to_have_text(changes.get("unchecked", []))

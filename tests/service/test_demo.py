@@ -51,3 +51,14 @@ def test_the_demos_check_fails_on_a_different_model(tmp_path):
     onnx.save(model, tmp_path / "other.onnx")
     with pytest.raises(onnxweave.Error, match="does not match"):
         demo._check(tmp_path / "original.onnx", tmp_path / "other.onnx", {"rows": 3})
+
+
+def test_the_demo_claims_no_match_for_what_is_unchecked(monkeypatch, capsys):
+    verification = {"passed": True, "checks": [], "unchecked": ["the else branch"]}
+    monkeypatch.setattr(onnxweave, "verify", lambda *_, **__: verification)
+    demo._check(EXAMPLE, EXAMPLE, {})
+    printed = capsys.readouterr().out
+    assert "Unchecked: the else branch" in printed and "matches the original." not in printed
+    verification["passed"] = False
+    with pytest.raises(onnxweave.Error, match="not verified"):
+        demo._check(EXAMPLE, EXAMPLE, {})

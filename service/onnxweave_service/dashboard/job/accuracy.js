@@ -16,7 +16,25 @@ export function largestError(checks) {
 
 const distinct = (values) => [...new Set(values)].join(", ");
 
-export function summariseAccuracy({ passed, device, checks, notes }) {
+// Green needs a check, and nothing left unchecked.
+function verdict(checks, unchecked) {
+  if (checks.some((check) => !check.passed)) return badge("failed");
+  if (checks.length && !unchecked.length) return badge("passed");
+  const text = checks.length ? "partly checked" : "not checked";
+  return element("span", { class: "badge unchecked" }, text);
+}
+
+const listUnchecked = (unchecked) => [
+  element("p", { class: "note warn" }, "Unchecked:"),
+  element(
+    "ul",
+    { class: "note", "aria-label": "Unchecked" },
+    unchecked.map((text) => element("li", {}, name(sentence(text)))),
+  ),
+];
+
+// A stored report may have no `unchecked`.
+export function summariseAccuracy({ device, checks, notes, unchecked = [] }) {
   const kinds = Map.groupBy(checks, ({ subject }) => WHOLE.get(subject) ?? "Each group alone");
   const cells = ([kind, own]) => [
     own.every((check) => check.passed) ? kind : [kind, " ", badge("failed")],
@@ -35,11 +53,12 @@ export function summariseAccuracy({ passed, device, checks, notes }) {
   const summary = card(
     "Accuracy",
     `${counted(checks.length, "check")} against the original`,
-    table(columns, [...kinds], cells),
+    checks.length > 0 && table(columns, [...kinds], cells),
+    unchecked.length > 0 && listUnchecked(unchecked),
     device === "emulator" && note("The kernels ran in the emulator, not on a GPU."),
     notes.map((text) => element("p", { class: "note warn" }, sentence(text))),
   );
-  summary.firstChild.append(badge(passed ? "passed" : "failed"));
+  summary.firstChild.append(verdict(checks, unchecked));
   return summary;
 }
 
