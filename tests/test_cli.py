@@ -98,7 +98,7 @@ def test_a_terminal_gets_a_progress_bar():
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=writer, env=environment):
         os.close(writer)
         shown = b""
-        with open(reader, "rb", buffering=0) as terminal, suppress(OSError):  # EIO is its end.
+        with os.fdopen(reader, "rb", 0) as terminal, suppress(OSError):  # EIO is its end.
             while chunk := terminal.read(1 << 16):
                 shown += chunk
     assert b"100%" in shown

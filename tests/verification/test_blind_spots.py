@@ -123,7 +123,8 @@ def test_a_bound_out_of_reach_is_unchecked(tmp_path):
 
 
 BRANCHES = """g (float[N] x, int64 mode) => (float[N] y)
-<float far = {1000}, float two = {2}, int64 code = {1234}, int64 few = {5}, int64[2] odd = {7, 11}> {
+<float far = {1000}, float two = {2}, int64 code = {1234}, int64 few = {5},
+ int64[2] odd = {7, 11}> {
     CONDITION
     y = If(c) <
         then_branch = a () => (float[N] p) { @ },

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -22,19 +22,28 @@ _MOST_ELEMENTS = 1 << 20
 _MOST_AXES = 6
 
 
-def at_other_sizes(call: Call, facts: Facts, feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
-    """The values are drawn from `feeds`. Sizes that the call refuses are left out."""
+def at_other_sizes(
+    call: Call, facts: Facts, plain: Feeds, harsh: Sequence[Feeds]
+) -> Iterator[tuple[str, Feeds, Feeds]]:
+    """Each with values drawn from `plain`, and from `harsh`. The call takes all of these sizes."""
     shapes = [facts.types[value].shape for value in call.site.inputs]
     symbols = [s for shape in shapes for size in shape for s in _symbols_in(size)]
     typical = {symbol: facts.typical[symbol] for symbol in symbols}
-    seen, rng = [[array.shape for array in feeds.values()]], np.random.default_rng(0)
+    seen, rng = [[array.shape for array in plain.values()]], np.random.default_rng(0)
+
+    def drawn(sources: Sequence[Feeds], wanted: Sequence[tuple[int, ...]]) -> Feeds:
+        return {
+            name: sources[0][name]
+            if shape == plain[name].shape
+            else rng.choice(np.concatenate([feeds[name].ravel() for feeds in sources]), shape)
+            for name, shape in zip(plain, wanted, strict=True)
+        }
+
     for kind, values in _choices(typical, call.site.region.has_products):
         wanted = [tuple(sizes.evaluate(size, values) for size in shape) for shape in shapes]
-        arrays = list(zip(feeds.values(), wanted, strict=True))
-        if wanted not in seen and _fits(call, wanted) and all(a.size for a, _ in arrays):
+        if wanted not in seen and _fits(call, wanted) and all(a.size for a in plain.values()):
             seen.append(wanted)
-            drawn = (a if a.shape == shape else rng.choice(a.ravel(), shape) for a, shape in arrays)
-            yield kind, dict(zip(feeds, drawn, strict=True))
+            yield kind, drawn([plain], wanted), drawn(harsh or [plain], wanted)
 
 
 def _choices(

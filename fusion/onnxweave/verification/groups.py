@@ -26,7 +26,7 @@ from onnxweave.verification.intermediates import real_inputs, with_weights
 from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner
 from onnxweave.verification.samples import Feeds, random_array
-from onnxweave.verification.search import Search
+from onnxweave.verification.search import WIDE, Search
 
 _MADE_UP = "generated inputs"
 _QUICK_BYTES = 1 << 20  # With more, only the best kernel gets the harsher samples.
@@ -98,13 +98,14 @@ class _Checker:
         fixed = [n for n, v in zip(base, call.site.inputs, strict=True) if v in facts.constant]
         search = Search([self._alone], [base], self._workspace)
         search.vary(base, fixed, integers=True)
-        search.close()
         is_quick = sum(array.nbytes for array in base.values()) <= _QUICK_BYTES
         for kind, feeds in search.found:
             yield from self.check(call, kind, feeds, None if is_quick else 1, is_harsh=True)
-        for kind, feeds in at_other_sizes(call, facts, base):
+        wide = [feeds for kind, feeds in search.found if kind == WIDE] if is_quick else []
+        for kind, plain, harsh in at_other_sizes(call, facts, base, wide):
+            is_harsh = bool(wide) and search.shows(harsh)
             with suppress(RunFailed):
-                yield from self.check(call, kind, feeds)
+                yield from self.check(call, kind, harsh if is_harsh else plain, is_harsh=is_harsh)
         for number, value in enumerate(call.site.outputs):
             if number not in self._shown and facts.types[value].count != 0:
                 raise RunFailed(f"{value.name} is empty, NaN or infinite on all that were tried")

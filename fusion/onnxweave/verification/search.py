@@ -23,10 +23,13 @@ from onnxweave.verification.probes import with_branches, with_probes
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import Feeds
 
+WIDE = "widely spread values"
+
 # A search makes as many runs as fit its work, in bytes of weights and their like.
 _WORK, _WORK_OF_A_NODE, _WORK_OF_AN_INPUT_BYTE = 1 << 31, 1 << 14, 256
 _FEWEST_RUNS, _MOST_RUNS = 6, 160
 _MOST_SECONDS = 60
+_ENOUGH_ELEMENTS, _RUNS_FOR_A_REPEAT = 512, 8
 _SLOWDOWN = 20  # A changed sample is given up if it takes so much longer than the first.
 
 
@@ -111,7 +114,10 @@ class Search:
         if wide := [name for name in free if integers or variations.is_float(base[name])]:
             tested = (goal for probed in self.probed for goal in probed.goals.wanted)
             constants = {c for goal in tested if goal.near_inputs for c in goal.constants}
-            self.add("widely spread values", variations.widened(base, wide, sorted(constants)))
+            # A small input has too few elements to bring each kind of value to each place.
+            repeats = _ENOUGH_ELEMENTS // max(*(base[name].size for name in wide), 1)
+            for seed in range(max(1, min(repeats, self._runs // _RUNS_FOR_A_REPEAT))):
+                self.add(WIDE, variations.widened(base, wide, sorted(constants), seed))
         switches = [name for name in masks if base[name].dtype.kind == "b"]
         self.seek("values that reach a test", lambda: self._candidates(base, free, switches))
         return refused

@@ -64,14 +64,17 @@ def with_whole_rows(feeds: Feeds, masks: Collection[str]) -> Iterator[Feeds]:
         yield {**feeds, **{name: filled(feeds[name], rows) for name in masks}}
 
 
-def widened(feeds: Feeds, names: Sequence[str], constants: Iterable[float]) -> Iterator[Feeds]:
+def widened(
+    feeds: Feeds, names: Sequence[str], constants: Iterable[float], seed: int
+) -> Iterator[Feeds]:
     """With sizes over many octaves, both signs, and the very numbers that the model tests for."""
-    rng, special = np.random.default_rng(0), [0.0, -0.0, 1.0, -1.0, *constants]
+    rng, special = np.random.default_rng(seed), [0.0, -0.0, 1.0, -1.0, *constants]
 
     def changed(array: Array, octaves: int, share: float) -> Array:
         if not is_float(array):
             return _like(array, array * rng.choice([-1, 1], array.shape)) if share else array
         spread = array.astype(np.float32) * 2 ** rng.uniform(-3, octaves, array.shape)
+        spread *= rng.choice([-1, 1], array.shape) if share else 1
         planted = rng.choice(special, array.shape)
         return _like(array, np.where(rng.random(array.shape) < share, planted, spread))
 

@@ -1,0 +1,1 @@
+"""Plants faults in kernels and rewrites, and counts those that verification catches."""
