@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.launch_count.errors import CountError
+from benchmarks.launch_count.standins import DEFAULT_GENERATION, GENERATIONS, environment
 
-__all__ = ["CountError", "count_launches"]
+__all__ = ["GENERATIONS", "CountError", "count_launches"]
 
 
 def count_launches(
     model: Path,
     *,
+    arch: str = DEFAULT_GENERATION,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     inputs: Path | None = None,
@@ -29,14 +32,15 @@ def count_launches(
     files = {"inputs": inputs, "library": library, "emulate": emulate}
     flags = {"cuda-graph": cuda_graph, "trace": trace, "json": True}
     command = [
-        *(sys.executable, "-m", __name__, str(Path(model).absolute())),
+        *(sys.executable, "-m", __name__, str(Path(model).absolute()), f"--arch={arch}"),
         *(f"--dim={name}={size}" for name, size in (dims or {}).items()),
         *(f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in (shapes or {}).items()),
         *(f"--{option}={Path(path).absolute()}" for option, path in files.items() if path),
         *(f"--{flag}" for flag, wanted in flags.items() if wanted),
     ]
     checkout = Path(__file__).resolve().parents[2]
-    done = subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=False)
+    variables = os.environ | environment(arch)  # Or the child would have to start twice.
+    done = subprocess.run(command, cwd=checkout, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise CountError(done.stderr.strip() or f"the counter ended with status {done.returncode}")
     report: dict[str, Any] = json.loads(done.stdout)

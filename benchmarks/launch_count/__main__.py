@@ -11,7 +11,12 @@ from typing import Any
 
 from benchmarks.launch_count.calls import LAUNCH_KINDS
 from benchmarks.launch_count.measure import Request, measure
-from benchmarks.launch_count.standins import ACTIVE_VARIABLE, environment
+from benchmarks.launch_count.standins import (
+    ACTIVE_VARIABLE,
+    DEFAULT_GENERATION,
+    GENERATIONS,
+    environment,
+)
 
 
 def setting(text: str) -> tuple[str, str]:
@@ -34,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     many: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
     add("model", type=Path)
+    add("--arch", choices=GENERATIONS, default=DEFAULT_GENERATION, help="the GPU to pose as")
     add("--shape", type=shape, metavar="INPUT=1x128", help="input shape", **many)
     add("--dim", type=dimension, metavar="NAME=1", help="symbolic dimension", **many)
     add("--inputs", type=Path, metavar="FEEDS.npz", help="input values (default: ones)")
@@ -44,10 +50,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--provider-option", type=setting, metavar="KEY=VALUE", help="CUDA EP", **many)
     add("--save-graph", type=Path, metavar="OUT.onnx", help="save the graph ORT ran")
     add("--emulate", type=Path, metavar="OUT.npz", help="run the kernels; save the outputs")
-    args = parser.parse_args()
-    if args.emulate and args.cuda_graph:
-        parser.error("--emulate cannot replay a CUDA graph: leave out --cuda-graph")
-    return args
+    return parser.parse_args()
 
 
 def request_of(args: argparse.Namespace) -> Request:
@@ -78,9 +81,8 @@ def main() -> int:
     args = parse_arguments()
     try:
         if ACTIVE_VARIABLE not in os.environ:
-            os.execve(
-                sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | environment()
-            )
+            variables = os.environ | environment(args.arch)
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
         report = measure(request_of(args))
     except Exception as error:  # ORT's errors share no narrower base.
         print(f"launch-count: error: {error}", file=sys.stderr)

@@ -28,6 +28,7 @@ CALL_KINDS = {
     "synchronisations": r"cu(da)?(Stream|Event|Device|Ctx)Synchronize\w*",
     "allocations": r"cuda(Malloc|Free|HostAlloc)\w*|cuMem(Alloc|Free|HostAlloc)\w*",
     "module_loads": r"cu(da)?(Module|Library)Load\w*",
+    "refusals": r"refused",
     "graph_launches": r"cudaGraphLaunch",
     "unmodelled": r"cu(da)?(Launch|GraphLaunch|Memcpy|Memset)\w*",
 }
@@ -114,7 +115,9 @@ def check(calls: list[Call]) -> None:
     faults: Counter[str] = Counter()
     for call in calls:
         where = f"{call.function} in {call.op_type or 'ORT'}"
-        if call.kind == "unmodelled":
+        if call.kind == "refusals":
+            faults[f"in {call.op_type or 'ORT'}, {call.detail}"] += 1
+        elif call.kind == "unmodelled":
             faults[f"{where} is work that the stand-ins do not model"] += 1
         elif call.during_capture and (fault := capture_fault(call)):
             faults[f"{where} {fault} during capture"] += 1

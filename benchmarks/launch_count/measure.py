@@ -6,7 +6,7 @@ import tempfile
 import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,12 @@ from benchmarks.launch_count.calls import (
     take_calls,
 )
 from benchmarks.launch_count.errors import CountError
-from benchmarks.launch_count.standins import attach_emulator
+from benchmarks.launch_count.standins import attach_emulator, emulator_paused
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 
 Feeds = dict[str, NDArray[Any]]
+Outputs = list[NDArray[Any]]
 
 UNEXECUTED_KINDS = ("ort_kernels", "cublas_calls", "cudnn_calls")
 
@@ -35,15 +36,15 @@ UNEXECUTED_KINDS = ("ort_kernels", "cublas_calls", "cudnn_calls")
 @dataclass(frozen=True)
 class Request:
     model: Path
-    shapes: Mapping[str, Sequence[int]]
-    dims: Mapping[str, int]
-    inputs: Path | None
-    libraries: Sequence[Path]
-    provider_options: Mapping[str, str]
-    cuda_graph: bool
-    trace: bool
-    save_graph: Path | None
-    emulate: Path | None
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    inputs: Path | None = None
+    libraries: Sequence[Path] = ()
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+    cuda_graph: bool = False
+    trace: bool = False
+    save_graph: Path | None = None
+    emulate: Path | None = None
 
 
 def open_session(request: Request, scratch: Path) -> ort.InferenceSession:
@@ -92,49 +93,51 @@ def make_feeds(session: ort.InferenceSession, request: Request) -> Feeds:
     return feeds
 
 
-def steady_run(session: ort.InferenceSession, feeds: Feeds) -> list[Call]:
-    """The calls of a run that launches the same as the run before it."""
+def steady_run(session: ort.InferenceSession, feeds: Feeds) -> tuple[list[Call], Outputs]:
+    """The calls and outputs of a run that launches the same as the run before it."""
     runs = []
     for _ in range(3):
-        session.run(None, feeds)
+        outputs = session.run(None, feeds)
         runs.append(take_calls())
     before, last = ([(c.function, c.detail) for c in launches(r)] for r in runs[1:])
     if before != last:
         raise CountError("no steady state: two runs after the warm-up differ")
-    return runs[-1]
+    return runs[-1], outputs
 
 
-def captured_run(session: ort.InferenceSession, feeds: Feeds) -> list[Call]:
-    """The calls that ORT captures into a CUDA graph."""
+def captured_run(session: ort.InferenceSession, feeds: Feeds) -> tuple[list[Call], Outputs]:
+    """The calls that ORT captures into a CUDA graph, and the outputs of a replay.
+
+    No kernel runs before that replay, so all that it gives is the graph's own work.
+    """
     binding = session.io_binding()
     values = {k: ort.OrtValue.ortvalue_from_numpy(v, "cuda") for k, v in feeds.items()}
     for name, value in values.items():
         binding.bind_ortvalue_input(name, value)
     for output in session.get_outputs():
         binding.bind_output(output.name, "cuda")
-    for _ in range(3):
-        session.run_with_iobinding(binding)
+    with emulator_paused():
+        for _ in range(3):
+            session.run_with_iobinding(binding)
     captured = [call for call in take_calls() if call.during_capture]
     session.run_with_iobinding(binding)
     if not captured or all(call.kind != "graph_launches" for call in take_calls()):
         raise CountError("ORT did not capture and replay a CUDA graph")
-    return captured
+    return captured, binding.copy_outputs_to_cpu()
 
 
 def save_outputs(
-    session: ort.InferenceSession, feeds: Feeds, calls: list[Call], path: Path
+    session: ort.InferenceSession, outputs: Outputs, calls: list[Call], path: Path
 ) -> None:
     if unexecuted := {call.op_type for call in calls if call.kind in UNEXECUTED_KINDS}:
         raise CountError(
             "--emulate needs a fully fused model: the emulator cannot run ORT's own "
             + ", ".join(sorted(unexecuted))
         )
-    names = [output.name for output in session.get_outputs()]
-    outputs = session.run(names, feeds)
     # Not np.savez, whose keywords would clash with an output named "file".
     with zipfile.ZipFile(path, "w") as archive:
-        for name, value in zip(names, outputs, strict=True):
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        for output, value in zip(session.get_outputs(), outputs, strict=True):
+            with archive.open(f"{output.name}.npy", "w", force_zip64=True) as member:
                 np.save(member, value)
 
 
@@ -144,12 +147,12 @@ def measure(request: Request) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         session = open_session(request, Path(scratch))
         run = captured_run if request.cuda_graph else steady_run
-        feeds = make_feeds(session, request)
-        calls = [call for call in run(session, feeds) if call.kind]
+        logged, outputs = run(session, make_feeds(session, request))
+        calls = [call for call in logged if call.kind]
         cpu_nodes = attribute_to_nodes(session, calls)
     check(calls)
     if request.emulate:
-        save_outputs(session, feeds, calls, request.emulate)
+        save_outputs(session, outputs, calls, request.emulate)
     counts = Counter(call.kind for call in calls)
     launched = launches(calls)
     report: dict[str, Any] = {

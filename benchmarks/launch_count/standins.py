@@ -11,10 +11,16 @@ import shutil
 import subprocess
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.launch_count.errors import CountError
+from onnxweave.cuda.targets import capability
 from onnxweave.runtime.ort import ort
+
+GENERATIONS = ("sm_75", "sm_80", "sm_89", "sm_90", "sm_120")  # Those in standin/gpu.h.
+DEFAULT_GENERATION = "sm_90"
 
 SOURCES = Path(__file__).resolve().with_name("standin")
 STANDIN_LIBRARY = "libstandin.so"
@@ -23,15 +29,20 @@ ACTIVE_VARIABLE = "LAUNCH_COUNT_STANDIN"  # Set once the stand-ins are on the pa
 # Functions whose stub returns a new handle through its first argument.
 CREATES_HANDLE = (
     r"(cublas|cudnn)\w*Create\w*|cu(da)?(Stream|Event|Ctx)Create\w*"
-    r"|cu(da)?(Module|Library)Load\w*|cuLibraryGetModule|cudaGraphInstantiate"
+    r"|cu(da)?(Module|Library)Load\w*|cuLibraryGetModule"
 )
 
 
-def environment() -> dict[str, str]:
-    """The variables that a process must start with to run on the stand-ins."""
+def environment(arch: str = DEFAULT_GENERATION) -> dict[str, str]:
+    """The variables that a process must start with to run on the stand-ins, posing as `arch`."""
+    if arch not in GENERATIONS:
+        raise CountError(
+            f"the stand-ins cannot pose as {arch}: choose from {', '.join(GENERATIONS)}"
+        )
     folder = str(standin_folder())
     path = os.pathsep.join(filter(None, [folder, os.environ.get("LD_LIBRARY_PATH")]))
-    return {"LD_LIBRARY_PATH": path, ACTIVE_VARIABLE: folder}
+    posed = str(capability(arch))
+    return {"LD_LIBRARY_PATH": path, ACTIVE_VARIABLE: folder, "LAUNCH_COUNT_CAPABILITY": posed}
 
 
 def active_library() -> ctypes.CDLL:
@@ -47,6 +58,15 @@ def attach_emulator() -> None:
     attach.restype = ctypes.c_bool
     if not attach(os.fsencode(driver_library())):
         raise CountError("the emulator's driver could not be attached")
+
+
+@contextmanager
+def emulator_paused() -> Iterator[None]:
+    active_library().standin_pause_emulator(True)
+    try:
+        yield
+    finally:
+        active_library().standin_pause_emulator(False)
 
 
 def run_tool(*command: str | Path) -> str:

@@ -47,13 +47,19 @@ def test_fused_call_with_scratch_can_be_captured(fused):
     assert (report["streams"], report["cpu_nodes"], report["synchronisations"]) == (1, 0, 0)
 
 
-def test_emulate_saves_the_outputs(fused, tmp_path):
+@pytest.mark.parametrize(("cuda_graph", "copies"), [(False, 2), (True, 0)])
+def test_emulate_saves_the_outputs(fused, tmp_path, cuda_graph, copies):
     inputs, outputs, feeds = tmp_path / "in.npz", tmp_path / "out.npz", sum_feeds(37)
     np.savez(inputs, **feeds)
     report = count_launches(
-        fused, inputs=inputs, library=onnxweave.runtime_library(), emulate=outputs
+        fused,
+        inputs=inputs,
+        library=onnxweave.runtime_library(),
+        emulate=outputs,
+        cuda_graph=cuda_graph,
     )
-    assert (report["driver_launches"], report["h2d_copies"], report["d2h_copies"]) == (2, 2, 2)
+    assert report["driver_launches"] == 2
+    assert report["h2d_copies"] == report["d2h_copies"] == copies
     with np.load(outputs) as saved:
         np.testing.assert_array_equal(saved["out0"], expected_sum(feeds))
 
@@ -62,6 +68,11 @@ def test_emulate_refuses_kernels_that_it_cannot_run(plain, tmp_path):
     with pytest.raises(CountError, match="cannot run ORT's own MatMul, Tanh"):
         count_launches(plain, dims={"n": 4}, emulate=tmp_path / "out.npz")
     assert not (tmp_path / "out.npz").exists()
+
+
+def test_unknown_generation_is_named(plain):
+    with pytest.raises(CountError, match="cannot pose as sm_70: choose from sm_75"):
+        count_launches(plain, dims={"n": 4}, arch="sm_70")
 
 
 def test_unknown_dimension_is_named(plain):

@@ -31,4 +31,6 @@ int standin_create(const char* function, void* first) {
 // From now on the emulator at `path` runs driver launches. Call it before any allocation.
 bool standin_attach_emulator(const char* path) { return emulator.attach(path); }
 
+void standin_pause_emulator(bool paused) { emulator.paused = paused; }
+
 }  // extern "C"

@@ -1,5 +1,7 @@
 // The CUDA driver API, through which a custom-op library launches.
 
+#include <regex>
+
 #include "state.h"
 
 using namespace standin;
@@ -7,6 +9,30 @@ using namespace standin;
 namespace {
 
 const CUcontext kContext = static_cast<CUcontext>(new_handle());
+
+// A graph keeps its own copy of a launch's arguments, so their sizes must be known.
+std::vector<size_t> parameter_bytes(const std::string& ptx, const std::string& entry) {
+  static const std::regex parameter(R"(\.param[^,)]*?\.[a-z](\d+)[^,)[]*(?:\[(\d+))?)");
+  size_t start = 0;
+  do {
+    start = ptx.find_first_not_of(" \t\n", ptx.find(".entry", start) + strlen(".entry"));
+  } while (ptx.substr(start, ptx.find_first_of(" \t\n({", start) - start) != entry);
+  const auto end = ptx.begin() + ptx.find_first_of("){", start);
+  std::vector<size_t> sizes;
+  for (std::sregex_iterator i(ptx.begin() + start, end, parameter), none; i != none; ++i) {
+    sizes.push_back(std::stoul((*i)[1]) / 8 * ((*i)[2].matched ? std::stoul((*i)[2]) : 1));
+  }
+  return sizes;
+}
+
+std::vector<std::string> copied_arguments(CUfunction kernel, void** arguments) {
+  Lock lock;
+  std::vector<std::string> copies;
+  for (size_t bytes : state().kernels[kernel].parameter_bytes) {
+    copies.emplace_back(static_cast<const char*>(*arguments++), bytes);
+  }
+  return copies;
+}
 
 }  // namespace
 
@@ -17,7 +43,7 @@ extern "C" {
 CUresult cuDriverGetVersion(int* version) { return answer<CUresult>(version, CUDA_VERSION); }
 CUresult cuDeviceGetCount(int* count) { return answer<CUresult>(count, 1); }
 CUresult cuDeviceGet(CUdevice* device, int) { return answer<CUresult>(device, 0); }
-CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return answer<CUresult>(bytes, kDeviceBytes); }
+CUresult cuDeviceTotalMem(size_t* out, CUdevice) { return answer<CUresult>(out, device_bytes()); }
 CUresult cuCtxGetCurrent(CUcontext* context) { return answer<CUresult>(context, kContext); }
 CUresult cuCtxPopCurrent(CUcontext* context) { return cuCtxGetCurrent(context); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return cuCtxGetCurrent(context); }
@@ -37,12 +63,13 @@ CUresult cuGetErrorName(CUresult error, const char** text) {
 }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
+  if (error_text(error)) return answer<CUresult>(text, error_text(error));
   if (emulator.attached()) return FORWARD(cuGetErrorString, error, text);
   return answer<CUresult>(text, "stand-in error");
 }
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice) {
-  snprintf(name, length, "%s", kDeviceName);
+  snprintf(name, length, "%s", gpu().name);
   return CUDA_SUCCESS;
 }
 
@@ -57,23 +84,36 @@ CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
       status, *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
 }
 
-// ---- Kernels (without the emulator no image is read, so every name is found) ----
+// ---- Kernels (without the emulator only an image's target is read, so every name is found) ----
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  record(__func__, nullptr, memcmp(image, "\177ELF", 4) ? "ptx" : "cubin");
-  if (emulator.attached()) return FORWARD(cuModuleLoadData, module, image);
-  return answer<CUresult>(module, new_handle());
+  const char* text = static_cast<const char*>(image);
+  record(__func__, nullptr, is_cubin(image) ? "cubin" : "ptx");
+  if (is_cubin(image) && !loads_cubin(image)) {
+    return refuse(CUDA_ERROR_NO_BINARY_FOR_GPU, "a cubin for another GPU");
+  }
+  if (!is_cubin(image) && !loads_ptx(text)) {
+    return refuse(CUDA_ERROR_INVALID_PTX, "PTX for another GPU");
+  }
+  if (!emulator.attached()) return answer<CUresult>(module, new_handle());
+  if (CUresult error = FORWARD(cuModuleLoadData, module, image)) return error;
+  Lock lock;
+  state().module_texts[*module] = text;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   if (!emulator.attached()) return find_kernel<CUresult>(function, name);
-  CUresult result = FORWARD(cuModuleGetFunction, function, module, name);
-  return result ? result : find_kernel<CUresult>(function, name, *function);
+  if (CUresult error = FORWARD(cuModuleGetFunction, function, module, name)) return error;
+  Lock lock;
+  state().kernels[*function].parameter_bytes = parameter_bytes(state().module_texts[module], name);
+  return find_kernel<CUresult>(function, name, *function);
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-  return emulator.attached() ? FORWARD(cuFuncSetAttribute, function, attribute, value)
-                             : CUDA_SUCCESS;
+  CUresult result = set_kernel_attribute<CUresult>(function, attribute, value);
+  if (result || !emulator.attached()) return result;
+  return FORWARD(cuFuncSetAttribute, function, attribute, value);
 }
 
 CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary, const char* name) {
@@ -89,7 +129,7 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
     case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return answer<CUresult>(value, 1024);
     case CU_FUNC_ATTRIBUTE_NUM_REGS: return answer<CUresult>(value, 32);
     case CU_FUNC_ATTRIBUTE_PTX_VERSION:
-    case CU_FUNC_ATTRIBUTE_BINARY_VERSION: return answer<CUresult>(value, 90);
+    case CU_FUNC_ATTRIBUTE_BINARY_VERSION: return answer<CUresult>(value, capability());
     default: return answer<CUresult>(value, 0);
   }
 }
@@ -105,21 +145,26 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, in
 CUresult cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
                         unsigned by, unsigned bz, unsigned shared_bytes, CUstream stream,
                         void** arguments, void** extra) {
-  CUresult result = launch<CUresult>(__func__, kernel, {gx, gy, gz}, {bx, by, bz}, stream);
+  auto result = launch<CUresult>(__func__, kernel, {gx, gy, gz}, {bx, by, bz}, shared_bytes, stream);
   if (result || !emulator.attached()) return result;
-  return FORWARD(cuLaunchKernel, kernel, gx, gy, gz, bx, by, bz, shared_bytes, nullptr, arguments,
-                 extra);
+  return enqueue<CUresult>(stream, [=, copies = copied_arguments(kernel, arguments)]() mutable {
+    if (emulator.paused) return CUDA_SUCCESS;
+    std::vector<void*> pointers;
+    for (std::string& copy : copies) pointers.push_back(copy.data());
+    return FORWARD(cuLaunchKernel, kernel, gx, gy, gz, bx, by, bz, shared_bytes, nullptr,
+                   pointers.data(), extra);
+  });
 }
 
 CUresult cuLaunchCooperativeKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz,
-                                   unsigned bx, unsigned by, unsigned bz, unsigned, CUstream stream,
-                                   void**) {
-  return launch<CUresult>(__func__, kernel, {gx, gy, gz}, {bx, by, bz}, stream);
+                                   unsigned bx, unsigned by, unsigned bz, unsigned shared_bytes,
+                                   CUstream stream, void**) {
+  return launch<CUresult>(__func__, kernel, {gx, gy, gz}, {bx, by, bz}, shared_bytes, stream);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction kernel, void**, void**) {
   return launch<CUresult>(__func__, kernel, {c->gridDimX, c->gridDimY, c->gridDimZ},
-                          {c->blockDimX, c->blockDimY, c->blockDimZ}, c->hStream);
+                          {c->blockDimX, c->blockDimY, c->blockDimZ}, c->sharedMemBytes, c->hStream);
 }
 
 // ---- Memory ----
@@ -209,8 +254,9 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned, int priority) {
 
 CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned how) {
   record(__func__, stream);
-  if (!emulator.attached() || is_captured(stream)) return CUDA_SUCCESS;
-  return FORWARD(cuStreamWaitValue32_v2, nullptr, address, value, how);
+  if (!emulator.attached()) return CUDA_SUCCESS;
+  return enqueue<CUresult>(
+      stream, [=] { return FORWARD(cuStreamWaitValue32_v2, nullptr, address, value, how); });
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {

@@ -16,6 +16,8 @@ class Emulator {
 
   bool attached() const { return library_; }
 
+  bool paused = false;  // Launches are then only logged.
+
   void map(void* memory, size_t bytes) const {
     find<int(void*, size_t)>("onnxweave_emulator_map")(memory, bytes);
   }

@@ -1,5 +1,7 @@
 // The CUDA runtime API, through which ORT launches its own kernels.
 
+#include <utility>
+
 #include "state.h"
 
 using namespace standin;
@@ -23,7 +25,7 @@ void** __cudaRegisterFatBinary(void*) { return static_cast<void**>(new_handle())
 
 void __cudaRegisterFunction(void**, const char* host_function, char*, const char* name) {
   Lock lock;
-  state().kernel_names[host_function] = name;
+  state().kernels[host_function].name = name;
 }
 
 int __cudaGetKernel(void** kernel, void* host_function) { return answer(kernel, host_function); }
@@ -40,23 +42,24 @@ int __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_bytes, vo
   return answer(stream, pending_launch.stream);
 }
 
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**, size_t,
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**, size_t shared_bytes,
                              cudaStream_t stream) {
-  return launch<cudaError_t>(__func__, kernel, grid, block, stream);
+  return launch<cudaError_t>(__func__, kernel, grid, block, shared_bytes, stream);
 }
 
-cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void**, size_t,
-                               cudaStream_t stream) {
-  return launch<cudaError_t>("cudaLaunchKernel", kernel, grid, block, stream);
+cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void**,
+                               size_t shared_bytes, cudaStream_t stream) {
+  return launch<cudaError_t>("cudaLaunchKernel", kernel, grid, block, shared_bytes, stream);
 }
 
-cudaError_t cudaLaunchCooperativeKernel(const void* kernel, dim3 grid, dim3 block, void**, size_t,
-                                        cudaStream_t stream) {
-  return launch<cudaError_t>(__func__, kernel, grid, block, stream);
+cudaError_t cudaLaunchCooperativeKernel(const void* kernel, dim3 grid, dim3 block, void**,
+                                        size_t shared_bytes, cudaStream_t stream) {
+  return launch<cudaError_t>(__func__, kernel, grid, block, shared_bytes, stream);
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void**) {
-  return launch<cudaError_t>(__func__, kernel, config->gridDim, config->blockDim, config->stream);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* c, const void* kernel, void**) {
+  return launch<cudaError_t>(__func__, kernel, c->gridDim, c->blockDim, c->dynamicSmemBytes,
+                             c->stream);
 }
 
 cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t, const char* name) {
@@ -67,8 +70,12 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
   attributes->maxThreadsPerBlock = 1024;
   attributes->numRegs = 32;
-  attributes->ptxVersion = attributes->binaryVersion = 90;
+  attributes->ptxVersion = attributes->binaryVersion = capability();
   return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
+  return set_kernel_attribute<cudaError_t>(kernel, attribute, value);
 }
 
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int,
@@ -83,7 +90,9 @@ cudaError_t cudaGetDevice(int* device) { return answer<cudaError_t>(device, 0); 
 cudaError_t cudaDriverGetVersion(int* out) { return answer<cudaError_t>(out, CUDA_VERSION); }
 cudaError_t cudaRuntimeGetVersion(int* out) { return answer<cudaError_t>(out, CUDA_VERSION); }
 const char* cudaGetErrorName(cudaError_t) { return "stand-in error"; }
-const char* cudaGetErrorString(cudaError_t) { return "stand-in error"; }
+const char* cudaGetErrorString(cudaError_t error) { return error_text(error) ?: "stand-in error"; }
+cudaError_t cudaPeekAtLastError() { return cudaError_t(last_error); }
+cudaError_t cudaGetLastError() { return cudaError_t(std::exchange(last_error, 0)); }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   return answer<cudaError_t>(value, device_attribute(attribute));
@@ -91,8 +100,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
   *p = {};
-  strcpy(p->name, kDeviceName);
-  p->totalGlobalMem = kDeviceBytes;
+  strcpy(p->name, gpu().name);
+  p->totalGlobalMem = device_bytes();
   p->major = device_attribute(cudaDevAttrComputeCapabilityMajor);
   p->minor = device_attribute(cudaDevAttrComputeCapabilityMinor);
   p->multiProcessorCount = device_attribute(cudaDevAttrMultiProcessorCount);
@@ -125,7 +134,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 // ---- Memory ----
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  *free = *total = kDeviceBytes;
+  *free = *total = device_bytes();
   return cudaSuccess;
 }
 
@@ -162,18 +171,24 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 // A 2D call is logged as its first row.
 cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
                               size_t width, size_t height, cudaMemcpyKind, cudaStream_t stream) {
-  for (size_t row = 1; row < height; ++row) {
-    memmove(static_cast<char*>(to) + row * to_pitch,
-            static_cast<const char*>(from) + row * from_pitch, width);
-  }
+  enqueue<cudaError_t>(stream, [=] {
+    for (size_t row = 1; row < height; ++row) {
+      memmove(static_cast<char*>(to) + row * to_pitch,
+              static_cast<const char*>(from) + row * from_pitch, width);
+    }
+    return 0;
+  });
   return copy<cudaError_t>(__func__, to, from, height ? width : 0, stream);
 }
 
 cudaError_t cudaMemset2DAsync(void* to, size_t pitch, int value, size_t width, size_t height,
                               cudaStream_t stream) {
-  for (size_t row = 1; row < height; ++row) {
-    memset(static_cast<char*>(to) + row * pitch, value, width);
-  }
+  enqueue<cudaError_t>(stream, [=] {
+    for (size_t row = 1; row < height; ++row) {
+      memset(static_cast<char*>(to) + row * pitch, value, width);
+    }
+    return 0;
+  });
   return fill<cudaError_t, char>(__func__, to, value, height ? width : 0, stream);
 }
 
@@ -193,9 +208,8 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
 
 // ---- Streams and capture ----
 
-cudaError_t cudaLaunchHostFunc(cudaStream_t, cudaHostFn_t function, void* argument) {
-  function(argument);
-  return cudaSuccess;
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
+  return enqueue<cudaError_t>(stream, [=] { return function(argument), 0; });
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
@@ -207,7 +221,19 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   Lock lock;
   state().captured.clear();
-  answer(graph, new_handle());
+  *graph = reinterpret_cast<cudaGraph_t>(new Graph(std::exchange(state().graph, {})));
+  return record<cudaError_t>(__func__, stream);
+}
+
+// Graphs are never destroyed, so the two handles can be one.
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t graph, unsigned long long) {
+  return answer<cudaError_t>(ready, reinterpret_cast<cudaGraphExec_t>(graph));
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+  for (const Work& work : *reinterpret_cast<Graph*>(graph)) {
+    if (int error = work()) return cudaError_t(error);
+  }
   return record<cudaError_t>(__func__, stream);
 }
 

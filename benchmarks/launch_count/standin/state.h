@@ -1,5 +1,6 @@
-// Stand-in for libcuda, libcudart, cuBLAS and cuDNN. "Device" memory is host memory, copies
-// happen at once, and kernels are logged. Only the emulator, if it is attached, executes any.
+// Stand-in for libcuda, libcudart, cuBLAS and cuDNN. "Device" memory is host memory, and kernels are
+// logged. Only the emulator, if it is attached, executes any. Work is done at once, unless its
+// stream is being captured: then it is done by each launch of the graph.
 //
 // Only calls that must give an answer are written in this folder. standins.py generates a weak stub
 // for every other function, and calls.py decides what each logged call counts as.
@@ -16,66 +17,41 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "emulator.h"
+#include "gpu.h"
 
 namespace standin {
-
-// An H100 SXM.
-constexpr char kDeviceName[] = "NVIDIA H100 (stand-in)";
-constexpr size_t kDeviceBytes = size_t{80} << 30;
-
-inline int device_attribute(int attribute) {  // The runtime and the driver number these alike.
-  static const std::map<int, int> values = {
-      {cudaDevAttrComputeCapabilityMajor, 9},
-      {cudaDevAttrComputeCapabilityMinor, 0},
-      {cudaDevAttrMultiProcessorCount, 132},
-      {cudaDevAttrWarpSize, 32},
-      {cudaDevAttrMaxThreadsPerBlock, 1024},
-      {cudaDevAttrMaxThreadsPerMultiProcessor, 2048},
-      {cudaDevAttrMaxBlocksPerMultiprocessor, 32},
-      {cudaDevAttrMaxBlockDimX, 1024},
-      {cudaDevAttrMaxBlockDimY, 1024},
-      {cudaDevAttrMaxBlockDimZ, 64},
-      {cudaDevAttrMaxGridDimX, 2147483647},
-      {cudaDevAttrMaxGridDimY, 65535},
-      {cudaDevAttrMaxGridDimZ, 65535},
-      {cudaDevAttrMaxRegistersPerBlock, 65536},
-      {cudaDevAttrMaxRegistersPerMultiprocessor, 65536},
-      {cudaDevAttrMaxSharedMemoryPerBlock, 49152},
-      {cudaDevAttrMaxSharedMemoryPerBlockOptin, 232448},
-      {cudaDevAttrMaxSharedMemoryPerMultiprocessor, 233472},
-      {cudaDevAttrReservedSharedMemoryPerBlock, 1024},
-      {cudaDevAttrTotalConstantMemory, 65536},
-      {cudaDevAttrL2CacheSize, 50 << 20},
-      {cudaDevAttrClockRate, 1980000},
-      {cudaDevAttrMemoryClockRate, 2619000},
-      {cudaDevAttrGlobalMemoryBusWidth, 5120},
-      {cudaDevAttrConcurrentKernels, 1},
-      {cudaDevAttrUnifiedAddressing, 1},
-      {cudaDevAttrCooperativeLaunch, 1},
-      {cudaDevAttrClusterLaunch, 1},
-  };
-  auto found = values.find(attribute);
-  return found == values.end() ? 0 : found->second;
-}
 
 struct Allocation {
   size_t bytes;
   bool on_device;
 };
 
+struct Kernel {
+  std::string name;
+  size_t shared_limit = 48 << 10;       // Of dynamic shared memory, until it asks for more.
+  std::vector<size_t> parameter_bytes;  // Known only of those that the emulator runs.
+};
+
+using Work = std::function<int()>;  // Returns an error code.
+using Graph = std::vector<Work>;
+
 struct State {
   std::recursive_mutex mutex;
   std::string log;
   std::map<const char*, Allocation> allocations;
-  std::map<const void*, std::string> kernel_names;
+  std::map<const void*, Kernel> kernels;
+  std::map<const void*, std::string> module_texts;  // Of those that the emulator has loaded.
   std::map<const void*, void*> handle_streams;  // Of cuBLAS and cuDNN handles.
   std::set<const void*> captured;               // Streams and events in the current capture.
+  Graph graph;                                  // What has been captured so far.
 };
 
 // Never destroyed: other libraries call in from their own static destructors.
@@ -118,6 +94,28 @@ Status record(const char* function, const void* stream = nullptr, const std::str
   return Status{};
 }
 
+// The last error of this thread, which the runtime hands out once, and the reason for it.
+inline thread_local int last_error = 0;
+inline thread_local std::pair<int, std::string> refusal;
+
+template <typename Status>
+Status refuse(Status error, const std::string& reason) {
+  refusal = {error, "sm_" + std::to_string(capability()) + " refuses " + reason};
+  return error;
+}
+
+inline const char* error_text(int error) {
+  return error && error == refusal.first ? refusal.second.c_str() : nullptr;
+}
+
+template <typename Status>
+Status enqueue(const void* stream, Work work) {
+  if (!is_captured(stream)) return Status(work());
+  Lock lock;
+  state().graph.push_back(std::move(work));
+  return Status{};
+}
+
 // The error codes used here and below are the same in the runtime and the driver.
 template <typename Status>
 Status allocate(const char* function, void* out, size_t bytes, bool on_device) {
@@ -157,7 +155,7 @@ template <typename Status>
 Status copy(const char* function, void* to, const void* from, size_t bytes,
             void* stream = nullptr) {
   if (bytes == 0) return Status{};
-  memmove(to, from, bytes);
+  enqueue<Status>(stream, [=] { return memmove(to, from, bytes), 0; });
   std::string direction = {on_device(from) ? 'd' : 'h', '2', on_device(to) ? 'd' : 'h'};
   return record<Status>(function, stream, direction + " " + std::to_string(bytes) + " bytes");
 }
@@ -165,25 +163,44 @@ Status copy(const char* function, void* to, const void* from, size_t bytes,
 template <typename Status, typename T>
 Status fill(const char* function, void* to, T value, size_t count, void* stream = nullptr) {
   if (count == 0) return Status{};
-  std::fill_n(static_cast<T*>(to), count, value);
+  enqueue<Status>(stream, [=] { return std::fill_n(static_cast<T*>(to), count, value), 0; });
   return record<Status>(function, stream, std::to_string(count * sizeof value) + " bytes");
 }
 
+// A refusal is also logged, since ORT does not ask after every launch.
 template <typename Status>
-Status launch(const char* function, const void* kernel, dim3 grid, dim3 block, void* stream) {
+Status launch(const char* function, const void* handle, dim3 grid, dim3 block, size_t shared_bytes,
+              void* stream) {
   Lock lock;
-  auto name = state().kernel_names.find(kernel);
-  if (name == state().kernel_names.end()) return Status(cudaErrorInvalidResourceHandle);
+  auto found = state().kernels.find(handle);
+  if (found == state().kernels.end()) return Status(cudaErrorInvalidResourceHandle);
   char shape[96];
   snprintf(shape, sizeof shape, "grid=%u,%u,%u block=%u,%u,%u ", grid.x, grid.y, grid.z, block.x,
            block.y, block.z);
-  return record<Status>(function, stream, shape + name->second);
+  const std::string detail = shape + found->second.name;
+  const char* fault = launch_fault(grid, block, shared_bytes, found->second.shared_limit);
+  if (!fault) return record<Status>(function, stream, detail);
+  const Status error = refuse(Status(cudaErrorInvalidValue), fault + (": " + detail));
+  if (std::is_same_v<Status, cudaError_t>) last_error = error;
+  record("refused", stream, refusal.second);
+  return error;
+}
+
+template <typename Status>
+Status set_kernel_attribute(const void* handle, int attribute, int value) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return Status{};
+  if (value > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {
+    return refuse(Status(cudaErrorInvalidValue), std::to_string(value) + " bytes of shared memory");
+  }
+  Lock lock;
+  state().kernels[handle].shared_limit = value;
+  return Status{};
 }
 
 template <typename Status, typename Handle>
 Status find_kernel(Handle* kernel, const char* name, void* handle = new_handle()) {
   Lock lock;
-  state().kernel_names[handle] = name;
+  state().kernels[handle].name = name;
   return answer<Status>(kernel, handle);
 }
 
