@@ -28,6 +28,16 @@ def test_matmuls_that_share_an_input_become_one(tmp_path, opset):
     result.check(x=normal(3, 5, 32))
 
 
+def test_a_bias_with_more_rows_than_the_result_is_still_refused(tmp_path):
+    text = """g (float[N, 32] x, float[M, 8] c) => (float[N, 8] y) {
+        a = Gemm(x, w, c)  y = Relu(a)
+    }"""
+    fused = fuse(parse(text, w=normal(32, 8)), tmp_path, matmul="library")
+    fused.check(x=normal(3, 32), c=normal(3, 8))
+    with pytest.raises(Exception, match="Invalid bias shape"):
+        fused.emulated.run(None, {"x": normal(1, 32), "c": normal(3, 8)})
+
+
 @pytest.mark.parametrize("opset", [9, 17])
 def test_gemms_and_transposed_weights_merge(tmp_path, opset):
     text = """g (float[N, 32] x) => (float[N, 40] a, float[N, 8] b, float[N, 32] c) {

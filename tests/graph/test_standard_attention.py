@@ -48,7 +48,7 @@ def model(inputs, attributes="", opset=23, kind="float", more=0):
 def feeds(model, dtype=np.float32, **sizes):
     found = {}
     for seed, name in enumerate(value.name for value in model.graph.input):
-        shape = [{**SIZES, **sizes}.get(d) or int(d) for d in SHAPES[name].split(",")]
+        shape = [int({**SIZES, **sizes}.get(d, d)) for d in SHAPES[name].split(",")]
         array = normal(*shape, dtype=dtype, seed=seed)
         found[name] = array > 0 if TYPES.get(name) == "bool" else array
     return found
@@ -107,6 +107,18 @@ def test_nan_in_a_query_is_not_taken_for_a_row_without_keys(tmp_path):
     actual = fused(original, tmp_path).emulated.run(None, given)
     assert np.isnan(actual[0]).sum() == 16
     assert_same(actual, stock(original).run(None, given))
+
+
+@pytest.mark.parametrize("opset", [23, 25])
+def test_numbers_that_are_not_finite_show_where_they_do_in_ort(opset, tmp_path):
+    original = model("q, k, v, bias", CAUSAL, opset)
+    result = fused(original, tmp_path, static=True)
+    for name, place in [("k", 0), ("k", 6), ("v", 6), ("bias", 1), ("bias", 6)]:
+        for special in (np.nan, np.inf, -np.inf):
+            given = feeds(original)
+            given["bias"][2] = -np.inf
+            given[name][(4, place) if name == "bias" else (0, 0, place, 0)] = special
+            result.check(given)
 
 
 def test_layers_share_the_reduction_of_their_mask(tmp_path):

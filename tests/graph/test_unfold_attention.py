@@ -43,7 +43,7 @@ def model(operator, inputs, attributes="", outputs=(3,), opset=17):
 def feeds(model, **sizes):
     found = {}
     for seed, name in enumerate(value.name for value in model.graph.input):
-        shape = [{**SIZES, **sizes}.get(d) or int(d) for d in SHAPES[name].split(",")]
+        shape = [int({**SIZES, **sizes}.get(d, d)) for d in SHAPES[name].split(",")]
         found[name] = normal(*shape, seed=seed)
         if name == "ends":
             found[name] = np.int32(range(3, 3 + shape[0]))

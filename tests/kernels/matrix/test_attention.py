@@ -39,7 +39,18 @@ def test_hidden_keys(rows, last):
     feeds["mask"][1, :, 0] = -np.inf
     feeds["mask"][1, :, 1:2] = np.finfo(np.float32).min
     feeds["mask"][1, :, 2:3, 5] = np.nan
+    feeds["mask"][1, :, 3:4, 7] = np.inf
     kernels.check(feeds=feeds)
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_the_guard_of_the_weights_does_not_hide_nan_in_the_values(rows):
+    kernels = Kernels(attention(rows, 140, 8, 8, last=ZEROES))
+    for special in (-np.inf, np.nan, np.inf):
+        feeds = kernels.feeds({})
+        feeds["mask"][0, :, 0], feeds["mask"][1, :, 0, 70] = special, special
+        feeds["v"][:, 0, 3, 2] = np.nan
+        kernels.check(feeds=feeds)
 
 
 def test_any_lengths_and_any_function_of_the_scores():

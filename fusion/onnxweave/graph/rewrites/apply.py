@@ -1,4 +1,7 @@
-"""The rewrites in their order, and the trial that the inexact ones must pass."""
+"""The rewrites in their order.
+
+Each is equal on every input, up to rounding. The trial on samples only guards against our bugs.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,6 @@ from onnxweave.graph.rewrites.find_attention import Attention, find_attention
 from onnxweave.graph.rewrites.join_heads import apply_joins, find_joins
 from onnxweave.graph.rewrites.launches import planned_launches
 from onnxweave.graph.rewrites.merge import apply_merges, find_merges
-from onnxweave.graph.rewrites.peers import PEERS, Rejected, may_gain, rewritten_by
 from onnxweave.graph.rewrites.products import find_products, split_bias
 from onnxweave.graph.rewrites.unfold_attention import find_folded, unfold
 from onnxweave.graph.simplify import remove_unused, simplify
@@ -41,10 +43,6 @@ class Rewriter:
         if found := _fusable_attention(draft.model, draft.facts):
             what = f"{counted(len(found), 'attention block')} as MultiHeadAttention"
             draft = self._try(draft, "attention", what, partial(self._with_attention, draft))
-        for peer in PEERS:
-            if may_gain(draft.model.graph, draft.facts):
-                make = partial(rewritten_by, peer, draft.model, self.workspace)
-                draft = self._try(draft, peer, "its attention and normalisation rewrites", make)
         draft = self._products(draft)
         if joins := find_joins(draft.model.graph, draft.facts):
             what = f"{counted(len(joins), 'Transpose')} after attention left to cuBLAS"
@@ -52,19 +50,19 @@ class Rewriter:
         return draft
 
     def _try(self, draft: Draft, name: str, what: str, make: Callable[[], ir.Model]) -> Draft:
-        try:
-            model = make()
-            simplify(model, self.shapes)
-            facts = Facts.of(model.graph, self.shapes, draft.facts.matrix)
-            before = planned_launches(draft.model.graph, draft.facts)
-            after = planned_launches(model.graph, facts)
-            if after > before or (after == before and name != _UNFOLD):  # Ours was asked for.
-                raise Rejected(f"it leaves {after} launches, and fusion alone {before}")
-            if not self.matches(self.workspace.serialize(model)):
-                raise Rejected("the result could not be shown to match the original")
-        except Rejected as error:
-            record = Rewrite(name, False, f"{what}: {error}", 0)
+        def rejected(reason: str) -> Draft:
+            record = Rewrite(name, False, f"{what}: {reason}", 0)
             return replace(draft, rewrites=(*draft.rewrites, record))
+
+        model = make()
+        simplify(model, self.shapes)
+        facts = Facts.of(model.graph, self.shapes, draft.facts.matrix)
+        before = planned_launches(draft.model.graph, draft.facts)
+        after = planned_launches(model.graph, facts)
+        if after > before or (after == before and name != _UNFOLD):  # Ours was asked for.
+            return rejected(f"it leaves {after} launches, and fusion alone {before}")
+        if not self.matches(self.workspace.serialize(model)):
+            return rejected("the result could not be shown to match the original")
         left = {node.name for node in all_nodes(model.graph)}
         gone = (str(node.name) for node in all_nodes(draft.model.graph) if node.name not in left)
         removed = {**dict.fromkeys(gone, f"replaced by the {name} rewrite"), **draft.removed}

@@ -1,8 +1,14 @@
-"""Hands attention to MultiHeadAttention, where the CUDA provider runs that in one launch."""
+"""Hands attention to MultiHeadAttention, where that is one launch and right on every GPU.
+
+The limits are those of the CUDA provider's kernels. Sizes must be fixed, because the operator also
+fails on an empty batch or no queries, which plain products accept.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -12,29 +18,40 @@ from onnxweave.graph.facts import Facts
 from onnxweave.graph.rewrites.editor import Editor
 from onnxweave.graph.rewrites.find_attention import Attention
 from onnxweave.graph.rewrites.launches import has_fused_attention
-from onnxweave.kernels.loops import Shape
-from onnxweave.kernels.operators.base import broadcast_shapes
-from onnxweave.sizes import broadcast
 
 _FIRST_OPSET = 9  # Of Where and IsNaN.
+_LARGEST_BATCH = 65535  # It is the y or z of a grid.
+_MOST_HEADS = _LARGEST_HEAD = 1024
+_MOST_ELEMENTS = 2**31 - 1  # Strides and offsets are ints.
+_MASK_ALIGNMENT = 8  # Of both lengths. Other keys make CUTLASS throw, and other queries avoid it.
+_SAFE_FP32 = 1e30  # The kernels multiply by log2(e), which overflows near the largest float.
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    size: int
+    value_size: int
 
 
 def would_fuse(attention: Attention, facts: Facts) -> bool:
-    query, key, value = (facts.types[v] for v in (attention.query, attention.key, attention.value))
-    heads = {kind.shape[1:-2] for kind in (query, key, value)}
-    head_sizes = [query.shape[-1], value.shape[-1]]
-    if len(heads) > 1 or facts.opsets[""] < _FIRST_OPSET:
+    sizes, has_mask = _sizes(attention, facts), attention.mask is not None
+    if sizes is None or facts.opsets[""] < _FIRST_OPSET:
         return False
-    if not all(isinstance(size, int) and size for size in (*query.shape[1:-2], *head_sizes)):
-        return False
-    # With one head, a mask could multiply the heads by broadcasting.
-    if query.shape[1:-2] == (1,) and _mask_shape(attention, facts)[1] != 1:
-        return False
-    return has_fused_attention(
-        query.dtype,
-        [facts.at_typical(size) for size in (query.shape[-2], key.shape[-1])],
-        [facts.at_typical(size) for size in head_sizes],
-        bool(attention.masks),
+    lengths, head_sizes = (sizes.queries, sizes.keys), (sizes.size, sizes.value_size)
+    largest = max(math.prod(lengths), max(lengths) * max(head_sizes))
+    return (
+        sizes.batch <= _LARGEST_BATCH
+        and sizes.heads <= _MOST_HEADS
+        and max(head_sizes) <= _LARGEST_HEAD
+        and sizes.batch * sizes.heads * largest <= _MOST_ELEMENTS
+        and not (has_mask and any(length % _MASK_ALIGNMENT for length in lengths))
+        and attention.mask_scale <= 1  # Or the mask alone could overflow.
+        and 1 / _SAFE_FP32 < attention.scale < _SAFE_FP32  # A scale of 0 stands for the usual one.
+        and has_fused_attention(facts.types[attention.query].dtype, lengths, head_sizes, has_mask)
     )
 
 
@@ -46,93 +63,82 @@ def fuse_attention(found: Sequence[Attention], facts: Facts, editor: Editor) -> 
         editor.replace(node, _Builder(by_last[node], facts, editor).build())
 
 
-def _mask_shape(attention: Attention, facts: Facts) -> Shape:
-    operands = (value for step in attention.masks for value in step.operands)
-    ones = (1,) * len(facts.types[attention.query].shape)
-    return broadcast_shapes(ones, *(facts.types[value].shape for value in operands))
+def _sizes(attention: Attention, facts: Facts) -> _Sizes | None:
+    """If all are fixed and nothing but the mask is broadcast, which the operator cannot do."""
+    tensors = attention.query, attention.key, attention.value
+    query, key, value = (facts.types[tensor].shape for tensor in tensors)
+    mask = () if attention.mask is None else facts.types[attention.mask].shape
+    scores = (*query[:-1], key[-1])
+    if not all(isinstance(size, int) and size for size in (*query, *key, *value)):
+        return None
+    if not query[:-2] == key[:-2] == value[:-2] or key[-1] != value[-2]:
+        return None
+    if any(own not in (1, whole) for own, whole in zip(mask[::-1], scores[::-1], strict=False)):
+        return None
+    heads = query[1] if len(query) == 4 else 1
+    return _Sizes(*map(facts.at_typical, (query[0], heads, *scores[-2:], query[-1], value[-1])))
 
 
 class _Builder:
-    """The operator takes [batch, length, heads * size] and, unlike MatMul, broadcasts nothing."""
-
     def __init__(self, attention: Attention, facts: Facts, editor: Editor) -> None:
-        self._attention, self._facts, self._editor = attention, facts, editor
-        self._query = facts.types[attention.query]
-        self._has_heads = len(self._query.shape) == 4
-        self._heads = facts.at_typical(self._query.shape[1]) if self._has_heads else 1
-        self._shapes: dict[ir.Value, Shape] = {}
+        sizes = _sizes(attention, facts)
+        assert sizes is not None
+        self._attention, self._sizes, self._editor = attention, sizes, editor
+        self._dtype = facts.types[attention.query].dtype
+        self._has_heads = len(facts.types[attention.query].shape) == 4
 
     def build(self) -> ir.Value:
-        attention, editor = self._attention, self._editor
-        query = self._packed(attention.query, [0, 2, 1, 3] if self._has_heads else [0, 1, 2])
-        key = self._packed(attention.key, [0, 3, 1, 2] if self._has_heads else [0, 2, 1])
-        value = self._packed(attention.value, [0, 2, 1, 3] if self._has_heads else [0, 1, 2])
-        tensors = [query, self._stretched(key, 1, value, 1), value]
-        mask = self._mask()
-        if mask is not None:
-            tensors[0] = self._stretched(query, 1, mask, -2)
-        for other in (*tensors, *([] if mask is None else [mask])):
-            tensors = [self._stretched(tensor, 0, other, 0) for tensor in tensors]
-        result = editor.add(
+        attention, sizes, add = self._attention, self._sizes, self._editor.add
+        query, value = self._as_heads(attention.query), self._as_heads(attention.value)
+        key = add("Transpose", self._as_heads(attention.key), perm=[0, 1, 3, 2])
+        result = add(
             "MultiHeadAttention",
-            *tensors,
-            *(() if mask is None else (None, None, self._bias(mask, tensors[0], value))),
+            self._packed(query),
+            *((key, value) if self._avoids_tensorrt() else map(self._packed, (key, value))),
+            *(() if attention.mask is None else (None, None, self._bias(attention.mask))),
             domain="com.microsoft",
-            num_heads=self._heads,
+            num_heads=sizes.heads,
             scale=attention.scale,
         )
+        result = self._reshaped(result, [0, 0, sizes.heads, sizes.value_size])
+        result = add("Transpose", result, perm=[0, 2, 1, 3])
         if attention.zeroes_nan:
-            result = editor.add("Where", editor.add("IsNaN", result), self._number(0), result)
-        if not self._has_heads:
-            return result
-        size = self._facts.at_typical(self._facts.types[attention.value].shape[-1])
-        result = editor.add("Reshape", result, editor.integers([0, 0, self._heads, size]))
-        return editor.add("Transpose", result, perm=[0, 2, 1, 3])
+            # Weights of zero give zero, but NaN in each column where a value is not finite.
+            unweighted = self._editor.reduce("ReduceSum", add("Sub", value, value), 2)
+            result = add("Where", add("IsNaN", result), unweighted, result)
+        shape = [sizes.batch, sizes.queries, sizes.value_size]
+        return result if self._has_heads else self._reshaped(result, shape)
 
-    def _packed(self, source: ir.Value, order: list[int]) -> ir.Value:
-        shape = [self._facts.types[source].shape[axis] for axis in order]
-        width = self._heads * self._facts.at_typical(shape[-1])
-        moved = self._editor.add("Transpose", source, perm=order)
-        packed = self._editor.add("Reshape", moved, self._editor.integers([0, 0, width]))
-        self._shapes[packed] = (shape[0], shape[1], width)
-        return packed
+    def _avoids_tensorrt(self) -> bool:
+        """Whether K and V must come as heads, which TensorRT's kernels do not take.
 
-    def _mask(self) -> ir.Value | None:
-        """What the masks make of scores that are all zero."""
-        if not self._attention.masks:
-            return None
-        mask = self._number(0, len(self._query.shape))
-        for step in self._attention.masks:
-            inputs = [mask if p == step.position else v for p, v in enumerate(step.node.inputs)]
-            mask = self._editor.add(step.node.op_type, *inputs)
-        self._shapes[mask] = _mask_shape(self._attention, self._facts)
-        return mask
+        The provider prefers those on sm_75, and the one for cross-attention ignores `scale`.
+        """
+        is_plain = self._attention.mask is None and self._sizes.size == self._sizes.value_size
+        return is_plain and self._dtype == ir.DataType.FLOAT16
 
-    def _bias(self, mask: ir.Value, query: ir.Value, value: ir.Value) -> ir.Value:
-        editor = self._editor
-        if self._query.dtype == ir.DataType.FLOAT:
-            # The fused kernel multiplies by log2(e), which would make the lowest float infinite.
-            half = editor.add("Mul", mask, self._number(0.5))
-            mask = editor.add("Max", mask, editor.add("Sub", half, self._number(1e30)))
-        lengths = editor.add("Concat", self._size(query, 1), self._size(value, 1), axis=0)
-        bias = editor.add("Expand", mask, lengths)
-        return bias if self._has_heads else editor.unsqueeze(bias, 1)
+    def _as_heads(self, source: ir.Value) -> ir.Value:
+        return source if self._has_heads else self._editor.unsqueeze(source, 1)
 
-    def _stretched(self, tensor: ir.Value, axis: int, other: ir.Value, other_axis: int) -> ir.Value:
-        """`tensor`, with one axis broadcast against an axis of `other`."""
-        shape = list(self._shapes[tensor])
-        size = broadcast(shape[axis], self._shapes[other][other_axis])
-        if size == shape[axis]:
-            return tensor
-        parts = [self._editor.integers([1])] * 3
-        parts[axis], shape[axis] = self._size(other, other_axis), size
-        result = self._editor.add("Expand", tensor, self._editor.add("Concat", *parts, axis=0))
-        self._shapes[result] = tuple(shape)
-        return result
+    def _packed(self, heads: ir.Value) -> ir.Value:
+        """As [batch, length, heads * size]."""
+        return self._reshaped(self._editor.add("Transpose", heads, perm=[0, 2, 1, 3]), [0, 0, -1])
 
-    def _size(self, tensor: ir.Value, axis: int) -> ir.Value:
-        position = self._editor.integers([axis % len(self._shapes[tensor])])
-        return self._editor.add("Gather", self._editor.add("Shape", tensor), position)
+    def _bias(self, mask: ir.Value) -> ir.Value:
+        editor, add, sizes = self._editor, self._editor.add, self._sizes
+        if self._attention.mask_scale != 1:
+            mask = add("Mul", mask, self._number(self._attention.mask_scale))
+        if self._dtype == ir.DataType.FLOAT:  # Halving so large a number changes no weight.
+            half, safe = add("Mul", mask, self._number(0.5)), self._number(_SAFE_FP32)
+            mask = add("Max", add("Min", mask, add("Add", half, safe)), add("Sub", half, safe))
+        shape = [1] * (1 + self._has_heads) + [sizes.queries, sizes.keys]
+        bias = self._as_heads(add("Expand", mask, editor.integers(shape)))
+        # Softmax makes NaN of a row of minus infinity, where some of the kernels make zeros.
+        highest = editor.reduce("ReduceMax", bias, 3)
+        return add("Add", bias, add("Sub", highest, highest))
 
-    def _number(self, number: float, rank: int = 0) -> ir.Value:
-        return self._editor.constant(np.full([1] * rank, number, self._query.dtype.numpy()))
+    def _reshaped(self, source: ir.Value, shape: Sequence[int]) -> ir.Value:
+        return self._editor.add("Reshape", source, self._editor.integers(shape))
+
+    def _number(self, number: float) -> ir.Value:
+        return self._editor.constant(np.array(number, self._dtype.numpy()))

@@ -65,6 +65,12 @@ class Editor:
             return self.add("Unsqueeze", source, axes=[axis])
         return self.add("Unsqueeze", source, self.integers([axis]))
 
+    def reduce(self, op_type: str, source: ir.Value, axis: int) -> ir.Value:
+        """The axis stays, with a size of 1."""
+        if self.opset < (13 if op_type == "ReduceSum" else 18):
+            return self.add(op_type, source, axes=[axis])
+        return self.add(op_type, source, self.integers([axis]))
+
     def replace(self, node: ir.Node, *results: ir.Value) -> None:
         """Each result takes over the name and the uses of one of the node's outputs."""
         for output, result in zip(node.outputs, results, strict=False):

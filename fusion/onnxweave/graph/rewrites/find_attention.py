@@ -1,18 +1,20 @@
-"""Finds softmax(scale * Q K + masks) V, however an exporter spelled it."""
+"""Finds softmax(scale * Q K + mask) V, however an exporter spelled it.
+
+A Where that replaces scores is no such mask: whatever number were added in its place, a hidden
+score would still count if it were large or NaN, or if its whole row were hidden.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxweave.graph.dependences import all_nodes, operator_name
 from onnxweave.graph.facts import Facts
 
 _MOST_STEPS = 6  # Between the first product and the softmax.
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,10 @@ class Attention:
     query: ir.Value
     key: ir.Value
     scale: float
-    masks: tuple[Step, ...]  # From the first mask on, with the scalings that follow it.
+    mask: ir.Value | None
+    mask_scale: float  # Of the scalings that follow the mask.
     last: ir.Node  # The product with the values.
-    zeroes_nan: bool  # Whether a row with every key hidden gives zeros.
+    zeroes_nan: bool  # Whether weights that are NaN become zero.
 
     @property
     def value(self) -> ir.Value:
@@ -61,19 +64,23 @@ def _around(softmax: ir.Node, facts: Facts) -> Attention | None:
     axis = softmax.attributes.get_int("axis", -1 if facts.opsets[""] >= 13 else 1)
     if kind is None or len(kind.shape) not in (3, 4) or axis not in (-1, len(kind.shape) - 1):
         return None
-    before, after = _path_to(softmax.inputs[0], facts), _last_product(softmax.outputs[0], facts)
-    if before is None or after is None:
+    before = _path_to(softmax.inputs[0], facts)
+    if before is None or (product := facts.types.get(before[0].node.outputs[0])) is None:
         return None
     first, *steps = before
-    (query, of_query), (key, of_key) = (_unscaled(value, facts) for value in first.node.inputs)
-    steps = [step for step in steps if step.node.op_type != "Cast"]
-    scale = math.prod((_factor(step, facts) or 1.0 for step in steps), start=of_query * of_key)
-    while steps and _factor(steps[0], facts):
-        del steps[0]
-    attention = Attention(query, key, scale, tuple(steps), *after)
-    if not _is_typed_alike(attention, len(kind.shape), facts):
+    casts = (step.node for step in steps if step.node.op_type == "Cast")
+    after = _last_product(softmax.outputs[0], product.dtype, facts)
+    if after is None or not all(_is_cast(node, product.dtype) for node in casts):
         return None
-    return replace(attention, zeroes_nan=attention.zeroes_nan and not _is_finite(steps, facts))
+    (query, of_query), (key, of_key) = (_unscaled(value, facts) for value in first.node.inputs)
+    adds = [place for place, step in enumerate(steps) if step.node.op_type == "Add"]
+    if len(adds) > 1:  # Their sum could overflow, or absorb one of them.
+        return None
+    factors = [_factor(step, facts) or 1.0 for step in steps]
+    scale = math.prod(factors, start=of_query * of_key)
+    mask, later = (steps[adds[0]].operands[0], factors[adds[0] :]) if adds else (None, [])
+    attention = Attention(query, key, scale, mask, math.prod(later), *after)
+    return attention if _is_typed_alike(attention, len(kind.shape), facts) else None
 
 
 def _path_to(value: ir.Value | None, facts: Facts, depth: int = _MOST_STEPS) -> list[Step] | None:
@@ -84,7 +91,7 @@ def _path_to(value: ir.Value | None, facts: Facts, depth: int = _MOST_STEPS) -> 
     if node.op_type == "MatMul":
         return [Step(node, 0)]
     for step in (Step(node, position) for position in range(len(node.inputs))):
-        is_known = node.op_type == "Add" or _is_float_cast(node) or _hides(step, facts)
+        is_known = node.op_type in ("Add", "Cast")
         if (is_known or _factor(step, facts)) and (
             path := _path_to(node.inputs[step.position], facts, depth - 1)
         ):
@@ -92,7 +99,7 @@ def _path_to(value: ir.Value | None, facts: Facts, depth: int = _MOST_STEPS) -> 
     return None
 
 
-def _last_product(value: ir.Value, facts: Facts) -> tuple[ir.Node, bool] | None:
+def _last_product(value: ir.Value, dtype: ir.DataType, facts: Facts) -> tuple[ir.Node, bool] | None:
     zeroes_nan = False
     while not value.is_graph_output():
         users = {operator_name(node): node for node in value.consumers()}
@@ -107,7 +114,7 @@ def _last_product(value: ir.Value, facts: Facts) -> tuple[ir.Node, bool] | None:
             return None
         elif operator_name(node) == "MatMul":
             return node, zeroes_nan
-        elif not _is_float_cast(node):
+        elif not _is_cast(node, dtype):
             return None
         value = node.outputs[0]
     return None
@@ -132,38 +139,19 @@ def _factor(step: Step, facts: Facts) -> float | None:
     return None
 
 
-def _hides(step: Step, facts: Facts) -> bool:
-    """Whether it is a Where that sets scores so low that adding that number does the same."""
-    if step.node.op_type != "Where" or step.position == 0:
-        return False
-    fill = step.operands[1]
-    number = scalar(fill, facts)
-    if number is None or facts.types[fill].dtype not in _FLOATS:
-        return False
-    return number <= float(np.finfo(facts.types[fill].dtype.numpy()).min) / 2
-
-
-def _is_finite(steps: list[Step], facts: Facts) -> bool:
-    """Whether the masks never hold an infinity. Two finite ones may add up to one."""
-    if len(steps) != 1:
-        return not steps
-    numbers: list[ir.Value | None] = [steps[0].operands[-1]]
-    if (source := steps[0].operands[-1].producer()) and operator_name(source) == "Where":
-        numbers = list(source.inputs[1:])
-    return all((n := scalar(value, facts)) is not None and math.isfinite(n) for value in numbers)
-
-
 def _is_typed_alike(attention: Attention, rank: int, facts: Facts) -> bool:
     tensors = attention.query, attention.key, attention.value
-    masks = [value for step in attention.masks for value in step.operands]
-    if any(value not in facts.types for value in (*tensors, *masks)):
+    values = [*tensors, *filter(None, [attention.mask])]
+    if any(value not in facts.types for value in values):
         return False
-    types = {facts.types[value].dtype for value in (*tensors, *masks)} - {ir.DataType.BOOL}
+    types = {facts.types[value].dtype for value in values}
     return len(types) == 1 and all(len(facts.types[value].shape) == rank for value in tensors)
 
 
-def _is_float_cast(node: ir.Node) -> bool:
-    return operator_name(node) == "Cast" and node.attributes.get_int("to") in _FLOATS
+def _is_cast(node: ir.Node, dtype: ir.DataType) -> bool:
+    """To fp32 or to the type of the products. Any other would round more than they do."""
+    to = node.attributes.get_int("to")
+    return operator_name(node) == "Cast" and to in (ir.DataType.FLOAT, dtype)
 
 
 def _readers(value: ir.Value) -> int:

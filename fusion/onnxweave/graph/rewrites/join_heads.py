@@ -44,7 +44,9 @@ def apply_joins(joins: Sequence[Join], editor: Editor) -> None:
         shape = editor.integers([0, join.width, join.tokens])
         joined = editor.add("Reshape", product(values, shares, 1), shape)
         result = product(joined, projection.inputs[1], projection.attributes.get_int("transB") or 0)
-        editor.replace(projection, editor.add("Reshape", result, join.reshape.inputs[1]))
+        attributes = {name: item.value for name, item in join.reshape.attributes.items()}
+        result = editor.add("Reshape", result, join.reshape.inputs[1], **attributes)
+        editor.replace(projection, result)
 
 
 def _join_after(mix: ir.Node, facts: Facts) -> Iterator[Join]:
@@ -73,9 +75,10 @@ def _join_after(mix: ir.Node, facts: Facts) -> Iterator[Join]:
         and mixed.dtype in _TYPES
         and tokens * mixed.dtype.bitwidth // 8 % _ALIGNMENT == 0
         and tokens >= (1 if batch == 1 else _LEAST_TOKENS)
-        and all(len(kind.shape) > 1 for kind in kinds)
+        # With fewer axes on its left, the provider's product copies pointers from the host.
+        and all(len(kind.shape) == 4 for kind in kinds[:2])
         # Then the Reshape's own target suits the result too.
-        and (size != 1 and len(joined.shape) <= 3 and joined.shape[-1] == width)
+        and (size != 1 and len(joined.shape) in (2, 3) and joined.shape[-1] == width)
         and tuple(weight.shape) == (width, width)
         and not (any(projection.inputs[2:]) or attributes.get_int("transA"))
         and attributes.get_float("alpha", 1.0) == 1

@@ -40,7 +40,7 @@ def find_products(graph: ir.Graph, facts: Facts) -> list[Product]:
         if kind is not None and kind.dtype.is_floating_point() and kind.dtype in dtypes.ALL:
             size = facts.at_typical(kind.count) * kind.dtype.bitwidth // 8
             product = Product(node, len(kind.shape), size, _feeds_kernel(node.outputs[0], facts))
-            if _is_separable(product, graph.opset_imports[""]):
+            if _is_separable(product, facts):
                 products.append(product)
     return products
 
@@ -72,12 +72,22 @@ def finish(product: Product, bare: ir.Value, editor: Editor) -> None:
     editor.replace(product.node, bare if bias is None else editor.add("Add", bare, bias))
 
 
-def _is_separable(product: Product, opset: int) -> bool:
-    attributes = product.node.attributes
+def _is_separable(product: Product, facts: Facts) -> bool:
+    attributes, opset = product.node.attributes, facts.opsets[""]
     if product.node.op_type != "Gemm":
         return product.bias is None or is_weight(product.bias)
+    if product.bias is not None and not _fits(product.bias, product.node.outputs[0], facts):
+        return False
     is_matmul = not attributes.get_int("transA") and attributes.get_float("alpha", 1.0) == 1
     return attributes.get_float("beta", 1.0) == 1 and (is_matmul or opset >= _OPTIONAL_BIAS_OPSET)
+
+
+def _fits(bias: ir.Value, result: ir.Value, facts: Facts) -> bool:
+    """Gemm refuses a bias that is larger than its result, which an Add would broadcast."""
+    if bias not in facts.types:
+        return False
+    pairs = zip(facts.types[bias].shape[::-1], facts.types[result].shape[::-1], strict=False)
+    return all(own in (1, whole) or (isinstance(whole, int) and whole != 1) for own, whole in pairs)
 
 
 def _feeds_kernel(value: ir.Value, facts: Facts) -> bool:

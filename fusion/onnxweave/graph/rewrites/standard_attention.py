@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxweave.graph.facts import Facts
@@ -76,9 +75,10 @@ class _Builder(Builder):
             scores = add("Mul", scores, self._number(cap))
         if (bias := self._bias(query, key, past)) is not None:
             scores = add("Add", scores, bias)
-        result = self._attend(scores, self._repeated(value))
         if bias is not None and ("mask" in self._inputs or self._window("left") is not None):
-            result = self._without_empty_rows(result, bias)
+            result = self._attend_unless_empty(scores, self._repeated(value), bias)
+        else:
+            result = self._attend(scores, self._repeated(value))
         result = self._join_heads(result) if self._ranks["x"] == 3 else result
         return [result, add("Identity", key), add("Identity", value)]
 
@@ -106,7 +106,7 @@ class _Builder(Builder):
         return add("Reshape", copies, shape)
 
     def _bias(self, query: ir.Value, key: ir.Value, past: ir.Value | None) -> ir.Value | None:
-        """In fp32, with minus infinity for each hidden key."""
+        """In fp32."""
         add, left, right = self._editor.add, self._window("left"), self._window("right")
         if self._folded.node.attributes.get_int("is_causal"):
             right = 0
@@ -119,24 +119,32 @@ class _Builder(Builder):
         tests = [] if right is None else [add("Greater", ahead, self._integer(right))]
         tests += [] if left is None else [add("Less", ahead, self._integer(-left))]
         hidden = functools.reduce(functools.partial(add, "Or"), tests)
-        return add("Where", hidden, self._number(-math.inf), bias or self._number(0))
+        if bias is None or self._editor.opset < EXPANDED_OPSET:
+            return add("Where", hidden, self._hiding(), bias or self._number(0))
+        return add("Add", bias, add("Where", hidden, self._hiding(), self._number(0)))
 
     def _mask(self) -> ir.Value:
-        add, mask = self._editor.add, self._inputs["mask"]
+        mask = self._inputs["mask"]
         if self._types["mask"].dtype == ir.DataType.BOOL:
-            return add("Where", mask, self._number(0), self._number(-math.inf))
-        mask = self._cast(mask, ir.DataType.FLOAT)
-        if self._editor.opset >= EXPANDED_OPSET:
-            return mask
-        lowest = self._number(float(self._dtype.min))
-        return add("Where", add("LessOrEqual", mask, lowest), self._number(-math.inf), mask)
+            return self._editor.add("Where", mask, self._number(0), self._hiding())
+        return self._cast(mask, ir.DataType.FLOAT)
 
-    def _without_empty_rows(self, result: ir.Value, bias: ir.Value) -> ir.Value:
-        """A query that sees no key gets zeros. Testing the result for NaN would hide a real one."""
-        editor, add = self._editor, self._editor.add
-        highest = add("ReduceMax", bias, editor.integers([-1]), keepdims=1)
-        is_empty = add("Equal", highest, self._number(-math.inf))
-        return add("Where", is_empty, editor.constant(np.zeros((), self._dtype.numpy())), result)
+    def _hiding(self) -> ir.Value:
+        """What is added to the score of a hidden key."""
+        is_expanded = self._editor.opset >= EXPANDED_OPSET
+        return self._number(-math.inf if is_expanded else float(self._dtype.min))
+
+    def _attend_unless_empty(self, scores: ir.Value, value: ir.Value, bias: ir.Value) -> ir.Value:
+        """A query that sees no key has weights of zero, which give NaN if a value is not finite.
+
+        So does the mean of the values, taken from itself, and that needs no change to the weights.
+        """
+        add, hiding = self._editor.add, self._hiding()
+        if self._editor.opset < EXPANDED_OPSET:  # The kernel sees a key whose bias is NaN.
+            bias = add("Where", add("IsNaN", bias), self._number(0), bias)
+        is_empty = add("LessOrEqual", self._editor.reduce("ReduceMax", bias, -1), hiding)
+        result = self._attend(add("Where", is_empty, self._number(0), scores), value)
+        return add("Where", is_empty, add("Sub", result, result), result)
 
     def _window(self, side: str) -> int | None:
         size = self._folded.node.attributes.get_int(f"{side}_window_size", -1)

@@ -11,9 +11,13 @@ INLINE float weight(float score, float peak) {
   return __expf(score - (peak == minus_infinity() ? 0 : peak));
 }
 
-// A row without weights is NaN, as Softmax makes it, unless the model turns that into zeros.
+// `zeroes` is the model's guard, which makes zero of weights that are NaN. Their sums then hold NaN
+// only where a value is not finite, as the model's do, and the total alone shows such a row.
+INLINE float guarded(float weight, bool zeroes) { return zeroes ? fmaxf(weight, 0) : weight; }
+
+// A row without weights is NaN, as Softmax makes it. Adding 0 drops the sign that a sum had.
 INLINE float normalised(float sum, float factor, float total, bool zeroes) {
-  return zeroes && !(total > 0) ? 0 : sum * factor;
+  return zeroes && !(total > 0) ? sum * 0 + 0 : sum * factor;
 }
 
 __device__ constexpr int padded(int size) { return size <= 32 ? 32 : size <= 64 ? 64 : 128; }
@@ -162,9 +166,9 @@ INLINE void attend_tile(char (&arena)[Bytes], Index top, Index key_count, bool z
       const float decay = weight(peaks[r], peak);
       peaks[r] = peak, totals[r] *= decay;
 #pragma unroll
-      for (float& sum : sums[r]) sum *= decay;
+      for (float& sum : sums[r]) sum *= guarded(decay, zeroes);
 #pragma unroll
-      for (float& x : s[r]) totals[r] += x = weight(x, peak);
+      for (float& x : s[r]) totals[r] += x = weight(x, peak), x = guarded(x, zeroes);
     }
     to_values.end(values);
 
@@ -264,11 +268,11 @@ INLINE void attend_row(Index row, Index key_count, bool zeroes, const LoadQ& loa
     const float decay = weight(peak, highest);
     peak = highest, total *= decay;
 #pragma unroll
-    for (float& x : s) total += x = weight(x, peak);
+    for (float& x : s) total += x = weight(x, peak), x = guarded(x, zeroes);
 #pragma unroll
     for (int e = 0; e < value_pieces * value_width; ++e) {
       float& sum = sums[e / value_width][e % value_width];
-      sum *= decay;
+      sum *= guarded(decay, zeroes);
 #pragma unroll
       for (int n = 0; n < in_flight; ++n) {
         sum = fmaf(s[n], float(v[n][e / value_width].at[e % value_width]), sum);
@@ -292,7 +296,8 @@ INLINE void attend_row(Index row, Index key_count, bool zeroes, const LoadQ& loa
 #pragma unroll 4
   for (int n = 0; n < teams; ++n) {
     const float factor = weight(peaks[n], peak);
-    total = fmaf(totals[n], factor, total), sum = fmaf(share[n * Lanes], factor, sum);
+    total = fmaf(totals[n], factor, total);
+    sum = fmaf(share[n * Lanes], guarded(factor, zeroes), sum);
   }
   sum = normalised(sum, 1 / total, total, zeroes || !key_count);
   finish(row, threadIdx.x, &sum);
