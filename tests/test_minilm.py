@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 
 import onnxweave
-from benchmarks.launch_count import count_launches
+from benchmarks.launch_count import GENERATIONS, count_launches
 from tests.helpers import Fused, assert_same, published_model, spoiled, stock
 from tests.service.helpers import running_service, submit, wait_for_job
 
@@ -14,14 +14,28 @@ TYPICAL = {"batch_size": 1, "sequence_length": 128}
 
 
 @pytest.fixture(scope="module")
-def fused(tmp_path_factory):
-    original, folder = published_model("minilm"), tmp_path_factory.mktemp("minilm")
-    with running_service(folder / "data") as client:
-        job_id = submit(client, original.read_bytes(), dim=[f"{k}={n}" for k, n in TYPICAL.items()])
-        job = wait_for_job(client, job_id, timeout=400)
-        assert job["status"] == "succeeded", job["error"]
-        (folder / "fused.onnx").write_bytes(client.get(f"/jobs/{job_id}/model").content)
-        return Fused(original, folder / "fused.onnx", client.get(f"/jobs/{job_id}/report").json())
+def client(tmp_path_factory):
+    with running_service(tmp_path_factory.mktemp("service")) as client:
+        yield client
+
+
+def downloaded(client, folder, **options):
+    original, dims = published_model("minilm"), [f"{k}={n}" for k, n in TYPICAL.items()]
+    job_id = submit(client, original.read_bytes(), dim=dims, **options)
+    job = wait_for_job(client, job_id, timeout=600)
+    assert job["status"] == "succeeded", job["error"]
+    (folder / "fused.onnx").write_bytes(client.get(f"/jobs/{job_id}/model").content)
+    return Fused(original, folder / "fused.onnx", client.get(f"/jobs/{job_id}/report").json())
+
+
+@pytest.fixture(scope="module")
+def fused(client, tmp_path_factory):
+    return downloaded(client, tmp_path_factory.mktemp("default"))
+
+
+@pytest.fixture(scope="module")
+def with_own_products(client, tmp_path_factory):
+    return downloaded(client, tmp_path_factory.mktemp("own"), matmul="own")
 
 
 def tokens(batch, length):
@@ -78,6 +92,23 @@ def test_it_takes_fewer_launches_on_the_cuda_provider(fused, cuda_graph):
     assert after["streams"] == 1
     for kind in ("d2d_copies", "h2d_copies", "d2h_copies", "synchronisations", "cpu_nodes"):
         assert after[kind] <= before[kind], kind
+
+
+@pytest.mark.parametrize("arch", GENERATIONS)
+def test_a_cuda_graph_of_our_kernels_gives_the_original_results(with_own_products, arch, tmp_path):
+    inputs, outputs, feeds = tmp_path / "in.npz", tmp_path / "out.npz", tokens(2, 20)
+    np.savez(inputs, **feeds)
+    report = count_launches(
+        with_own_products.path,
+        arch=arch,
+        inputs=inputs,
+        library=onnxweave.runtime_library(),
+        cuda_graph=True,
+        emulate=outputs,
+    )
+    assert report["launches"] == report["driver_launches"]
+    with np.load(outputs) as found:
+        assert_same([*found.values()], stock(with_own_products.original).run(None, feeds), 1e-4)
 
 
 def test_the_report_accounts_for_every_node(fused):

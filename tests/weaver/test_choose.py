@@ -32,6 +32,12 @@ def test_auto_says_why(members, strategy, reason):
     assert reason in fused.reason
 
 
+@pytest.mark.parametrize(("shared_bytes", "is_woven"), [(20_000, True), (24_000, False)])
+def test_auto_adds_up_no_more_shared_memory_than_every_gpu_has(shared_bytes, is_woven):
+    fused = fuse([member("guarded", (LARGE,), (1024,), shared_bytes)] * 3, arch="sm_90")
+    assert (fused.strategy == "weave") == is_woven
+
+
 def test_the_machine_code_can_overrule_the_estimate(monkeypatch):
     monkeypatch.setattr("onnxweave.cuda.sass.load_waits", lambda *_: 4)
     members = [member(name, (LARGE + 1,), (256,)) for name in ("guarded", "table")]

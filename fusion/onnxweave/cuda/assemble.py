@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cuda.bindings import nvjitlink
 
 from onnxweave.cache import cached
+from onnxweave.cuda import turing
 from onnxweave.errors import Error
 
 
@@ -22,7 +23,7 @@ class Resources:
 @dataclass(frozen=True)
 class Cubin:
     arch: str
-    image: bytes = field(repr=False)
+    image: bytes = field(repr=False)  # What the driver loads. If the PTX was lowered, that text.
     resources: Mapping[str, Resources]  # By entry name.
 
 
@@ -31,6 +32,9 @@ def nvjitlink_version() -> str:
 
 
 def assemble(ptx: str, arch: str) -> Cubin:
+    if turing.needs_lowering(ptx, arch):  # It ships as text, which the emulator can run too.
+        text = turing.lowered(ptx)
+        return replace(assemble(text, arch), image=text.encode())
     stored = cached("cubin", (nvjitlink_version(), arch, ptx), lambda: _link(ptx, arch))
     log, _, image = stored.partition(b"\0")
     return Cubin(arch, image, _resources(log.decode(errors="replace")))

@@ -5,7 +5,7 @@ import re
 from onnxweave.errors import InvalidInput
 
 ARCHITECTURES = tuple(f"sm_{n}" for n in (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121))
-DEFAULT_ARCHITECTURES = ("sm_80", "sm_90")
+DEFAULT_ARCHITECTURES = ("sm_75", "sm_80", "sm_90")  # Later GPUs compile the PTX.
 
 # The driver compiles PTX for any later GPU, so the PTX that ships is written for the oldest.
 PTX_ARCHITECTURE = ARCHITECTURES[0]

@@ -28,6 +28,7 @@ from onnxweave.weaver.synchronisation import needs
 MIN_MEAN_GAIN = 0.05
 MAX_LOSS = 0.03
 MAX_SIZE_RATIO = 2
+_PORTABLE_SHARED_BYTES = 63 << 10  # What a block may have on every GPU, less room for padding.
 _RIVALS = ("weave", "sequential", "split")
 _WAVES = (0.25, 32)  # The sizes at which a grid known only at run time is judged.
 _FEW_TRIPS, _SOME_TRIPS, _MANY_TRIPS = 1, 8, 64
@@ -120,6 +121,7 @@ def choose(parts: Sequence[Part], entry: str, machine: Machine) -> Fused:
         name: model.forecast(name, footprint, baseline)
         for name in _RIVALS
         if (footprint := model.footprint(name)).threads <= MAX_BLOCK_THREADS
+        and footprint.shared_bytes <= max(baseline.shared_bytes, _PORTABLE_SHARED_BYTES)
     }
     ranked = sorted(forecasts, key=lambda name: -forecasts[name].mean)
     objections = []

@@ -20,7 +20,7 @@ class Target:
     def of(
         cls, architectures: Sequence[str], tf32: bool = False, multiprocessors: int = 0
     ) -> Target:
-        """One PTX serves them all: it is scheduled for the newest, and runs on the oldest."""
-        ordered = sorted(architectures, key=capability)
-        has_mma = capability(ordered[0]) >= capability(TENSOR_ARCHITECTURE)
-        return cls(multiprocessors or MULTIPROCESSORS[ordered[-1]], has_mma, tf32 and has_mma)
+        """Kernels are made for the newest. `cuda/turing.py` lowers them for sm_75."""
+        newest = max(architectures, key=capability)
+        has_mma = capability(newest) >= capability(TENSOR_ARCHITECTURE)
+        return cls(multiprocessors or MULTIPROCESSORS[newest], has_mma, tf32 and has_mma)
