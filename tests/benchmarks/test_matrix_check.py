@@ -79,7 +79,7 @@ def test_the_epilogue_is_counted_for_the_library():
 
 
 class CachingDriver(helpers.GraphDriver):
-    """Its clock counts the buffers that a launch does not find in L2, which only `evict` empties."""
+    """Its clock counts the buffers that a launch misses in L2, which only `evict` empties."""
 
     def __init__(self):
         super().__init__()
