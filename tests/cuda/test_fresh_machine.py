@@ -14,6 +14,7 @@ import pytest
 
 import onnxweave
 from onnxweave.cuda import libraries
+from onnxweave.cuda.targets import DEFAULT_ARCHITECTURES
 from onnxweave.emulator import driver_library
 from onnxweave.runtime import sessions
 from tests.cuda import ailing_cases
@@ -62,7 +63,7 @@ def model(tmp_path):
 def test_a_gpu_that_cannot_be_used_is_named_and_left_out(on_a_gpu, model, troubles, cause):
     fused = model.with_name("fused.onnx")
     report = on_a_gpu(troubles, onnxweave.optimize, model, fused)
-    assert len(report["groups"]) == 1 and report["arch"] == ["sm_80", "sm_90"]
+    assert len(report["groups"]) == 1 and report["arch"] == [*DEFAULT_ARCHITECTURES]
     for result in (report["verification"], on_a_gpu(troubles, onnxweave.verify, model, fused)):
         assert (result["passed"], result["device"]) == (True, "emulator")
         assert cause in str(result["notes"])

@@ -63,7 +63,7 @@ def test_a_made_up_clock_never_reaches_a_report(machine, tmp_path):
     report = fuse(CHAIN, tmp_path, tune_seconds=0.001).report
     assert Database().export()[0]["median_us"] == pytest.approx(1234.5)
     assert (report["tuning"]["basis"], report["tuning"]["kernels"]) == ("estimated", [])
-    assert "ONNX Runtime has no CUDA provider" in report["tuning"]["statement"]
+    assert "CUDA provider needs libcublas" in report["tuning"]["statement"]
     assert "1234." not in json.dumps(report)
 
 
