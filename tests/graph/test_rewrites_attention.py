@@ -1,6 +1,7 @@
 """Attention becomes MultiHeadAttention only where the two are equal on every input."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,12 +68,13 @@ def test_hidden_rows_and_numbers_that_are_not_finite(tmp_path, softmax, dtype, k
 
 @pytest.mark.parametrize("matmul", ["auto", "own"])
 def test_scores_that_are_replaced_stay_replaced(tmp_path, matmul):
-    model = attention(f"{SCALED}  masked = Where(keep, scores, lowest)")
-    fused = fuse(model, tmp_path, matmul=matmul)
-    for hidden in (1, np.nan, 60_000):
-        given = feeds(model)
-        given["keep"][:, :, :4], given["keep"][..., :4] = False, False
-        given["k"][:, :, :4, 0] = hidden
+    model = parse(Path(__file__).with_name("replaced_scores.onnxtxt").read_text())
+    fused, is_padding = fuse(model, tmp_path, matmul=matmul), np.arange(32) < 4
+    given = feeds(model)
+    given["keep"][:, :, is_padding] = False
+    fused.check(given, HALF)
+    for hidden in (np.nan, 60_000):
+        given["keep"][:], given["k"][:, is_padding, ::64] = ~is_padding, hidden
         fused.check(given, HALF)
 
 
