@@ -188,6 +188,7 @@ def _arguments(kernel: Woven, pointers: Mapping[int, Pointer]) -> Iterator[Point
 def _conditions(site: Site) -> Iterator[tuple[Size, str]]:
     """Together they keep every access in bounds, whatever arrives."""
     yield from site.region.conditions()
+    yield from site.index_checks
     for expected, actual in zip(
         site.region.tensors[: site.region.input_count], site.input_types, strict=False
     ):

@@ -1,4 +1,4 @@
-"""Every elementwise operator against ORT, on ordinary and on awkward values."""
+"""Every elementwise operator against ORT. test_special_values.py runs those on floats."""
 
 import numpy as np
 import onnx
@@ -21,8 +21,9 @@ ACTIVATIONS = """
     HardSwish(a) LeakyRelu<alpha=0.2>(a) Mish(a) PRelu(a,b) Selu(a) Shrink<bias=0.1>(a) Softplus(a)
     Softsign(a) Swish(a) ThresholdedRelu(a) Clip(a,low,high) Clip(a,high,low) Pow(a,two)
     com.microsoft.Gelu(a) com.microsoft.BiasGelu(a,b) com.microsoft.FastGelu(a,b)
-    com.microsoft.QuickGelu(a) Cast<to=6>(a) Cast<to=3>(a)
+    com.microsoft.QuickGelu(a)
 """
+CASTS = "Cast<to=6>(a) Cast<to=3>(a)"
 INTEGERS = """
     Abs(a) Add(a,b) Sub(a,b) Mul(a,b) Div(a,b) Mod(a,b) Max(a,b) Min(a,b) Sign(a) Equal(a,b)
     Less(a,b) BitwiseAnd(a,b) BitwiseOr(a,b) BitwiseXor(a,b) BitwiseNot(a) Cast<to=1>(a)
@@ -67,15 +68,6 @@ def test_every_registered_operator_is_covered():
     }
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_floats(dtype, tmp_path):
-    a, b = (
-        np.append(grid, normal(301, seed=n) * 2).astype(dtype)
-        for n, grid in enumerate(np.meshgrid(AWKWARD, AWKWARD))
-    )
-    check(FLOATS, a, b, tmp_path)
-
-
 def test_doubles(tmp_path):
     calls = (
         "Exp(a) Log(a) Sqrt(a) Tanh(a) Sigmoid(a) Sin(a) Div(a,b) Pow(a,b) Max(a,b) Cast<to=1>(a)"
@@ -83,8 +75,9 @@ def test_doubles(tmp_path):
     check(calls, normal(99, dtype=np.float64), normal(99, dtype=np.float64, seed=1), tmp_path)
 
 
-def test_activations(tmp_path):
-    check(ACTIVATIONS, np.append(normal(500) * 3, np.float32(AWKWARD[:11])), normal(511), tmp_path)
+def test_casts_to_integers(tmp_path):
+    a = np.append(normal(500) * 3, np.float32(AWKWARD[:11]))
+    check(CASTS, a, a, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64])

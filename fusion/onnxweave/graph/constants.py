@@ -46,6 +46,9 @@ def evaluate_constant(
         return []
     if not isinstance(kind.count, int) or kind.count > LARGEST_FOLDED:
         return []
+    # NumPy takes a power of 0.5 for a square root, which differs at -0 and -inf.
+    if node.op_type == "Pow" and inputs[0] is not None and np.signbit(inputs[0]).any():
+        return []
     untyped = helper.make_empty_tensor_value_info
     proto = ir.serde.serialize_node(node)
     graph = helper.make_graph(

@@ -21,8 +21,8 @@ LONGEST = 64
 TYPES = frozenset({ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL})
 
 
-class _Unknown(Exception):
-    pass
+class UnknownValue(Exception):
+    """The sizes do not tell it."""
 
 
 def size_array(items: Sequence[Size]) -> Array:
@@ -44,7 +44,12 @@ def evaluate(
     given = [_as_sizes(array) for array in inputs if array is not None]
     try:
         return np.asarray(rule(node, given, operator), dtype=object)
-    except (_Unknown, ValueError, IndexError, TypeError):  # ORT will name the fault in its turn.
+    except (
+        UnknownValue,
+        ValueError,
+        IndexError,
+        TypeError,
+    ):  # ORT will name the fault in its turn.
         return None
 
 
@@ -54,13 +59,13 @@ def _as_sizes(array: Array) -> Array:
 
 def _concrete(array: Array) -> Array:
     if is_symbolic(array):
-        raise _Unknown
+        raise UnknownValue
     return array.astype(np.int64)
 
 
 def _divide(a: Size, b: Size) -> Size:
     if not (sizes.is_nonnegative(a) and sizes.is_nonnegative(b)):  # ONNX rounds towards zero.
-        raise _Unknown
+        raise UnknownValue
     return a // b
 
 
@@ -78,25 +83,25 @@ def _slice(node: ir.Node, inputs: Sequence[Array], operator: Operator | None) ->
         index[axis] = slice(*(items[n] if items else None for items in (starts, ends, steps)))
     result = inputs[0][tuple(index)]
     if operator and result.shape != operator.shape:  # Python clamps a backward slice differently.
-        raise _Unknown
+        raise UnknownValue
     return result
 
 
 def _cast(node: ir.Node, inputs: Sequence[Array], _: object) -> Array:
     if node.attributes.get_int("to") != ir.DataType.INT64:  # Anything narrower might lose bits.
-        raise _Unknown
+        raise UnknownValue
     return inputs[0]
 
 
 def _view(_: object, inputs: Sequence[Array], operator: Operator | None) -> Array:
     if operator is None:
-        raise _Unknown
+        raise UnknownValue
     return inputs[0].reshape(_concrete(size_array(operator.shape)))
 
 
 def _product(node: ir.Node, inputs: Sequence[Array], _: object) -> Array:
     if inputs[0].ndim != 1 or node.attributes.get_int("noop_with_empty_axes"):
-        raise _Unknown
+        raise UnknownValue
     total = size_array([sizes.product(inputs[0])])
     return total if node.attributes.get_int("keepdims", 1) else total.reshape(())
 
@@ -104,23 +109,24 @@ def _product(node: ir.Node, inputs: Sequence[Array], _: object) -> Array:
 _Rule = Callable[[ir.Node, Sequence[Array], "Operator | None"], Any]
 
 
-def _each(function: Callable[..., Size], arity: int = 2) -> _Rule:
-    vectorised = np.frompyfunc(function, arity, 1)
-    if arity == 2:
-        return lambda _, inputs, __: reduce(vectorised, inputs)
-    return lambda _, inputs, __: vectorised(*inputs)
+def _each(function: Callable[..., Size]) -> _Rule:
+    return lambda _, inputs, __: np.frompyfunc(function, len(inputs), 1)(*inputs)
 
+
+ARITHMETIC: Mapping[str, Callable[..., Size]] = {
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": _divide,
+    "Neg": lambda a: -a,
+    "Min": lambda *items: reduce(sizes.minimum, items),
+    "Max": lambda *items: reduce(sizes.maximum, items),
+    "Equal": _equal,
+    "Where": sizes.select,
+}
 
 _RULES: Mapping[str, _Rule] = {
-    "Add": _each(lambda a, b: a + b),
-    "Sub": _each(lambda a, b: a - b),
-    "Mul": _each(lambda a, b: a * b),
-    "Div": _each(_divide),
-    "Neg": _each(lambda a: -a, 1),
-    "Min": _each(sizes.minimum),
-    "Max": _each(sizes.maximum),
-    "Equal": _each(_equal),
-    "Where": _each(sizes.select, 3),
+    **{name: _each(function) for name, function in ARITHMETIC.items()},
     "Cast": _cast,
     "Slice": _slice,
     "Transpose": lambda node, inputs, _: inputs[0].transpose(node.attributes.get_ints("perm")),

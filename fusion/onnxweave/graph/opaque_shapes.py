@@ -15,6 +15,7 @@ from onnxweave.graph import protos
 from onnxweave.graph.contrib_shapes import RULES, STANDARD_TWINS, Partial
 from onnxweave.graph.dependences import has_body, operator_name
 from onnxweave.kernels.loops import TensorType
+from onnxweave.kernels.operators.resize import scaled_size
 from onnxweave.sizes import Size
 
 # Where ONNX gives up for want of a size, each output still has the first input's type and this
@@ -27,6 +28,7 @@ _RANKS: Mapping[str, Sequence[int | None]] = {
     "Pad": (None,),
     "STFT": (4,),
 }
+_EXACT_STEP = 2.0**-8  # Multiples of it are subtracted without rounding.
 
 
 @functools.cache
@@ -51,6 +53,8 @@ def infer(
             found = _ask_onnx(node, opsets, inputs, constants)
             if operator_name(node) in ("Conv", "ConvTranspose") and found and found[0]:
                 found = [_with_lengths(node, found[0], inputs)]
+            if found and found[0]:
+                found = _as_ort_rounds(node, found, inputs, constants)
             if operator_name(node) == "Attention":
                 found = _of_attention(found, inputs)
     padded = [*found, *[None] * len(node.outputs)][: len(node.outputs)]
@@ -85,6 +89,32 @@ def _with_lengths(node: ir.Node, found: Partial, inputs: Sequence[TensorType | N
         return size - reach if strides[axis] == 1 else shape[axis + 2]
 
     return dtype, (*shape[:2], *map(length, range(rank)))
+
+
+def _as_ort_rounds(
+    node: ir.Node,
+    found: Sequence[Partial | None],
+    inputs: Sequence[TensorType | None],
+    constants: Sequence[NDArray[Any] | None],
+) -> Sequence[Partial | None]:
+    """Without the sizes that ONNX works out in another way than ORT."""
+    assert found[0] is not None
+    name, shape, get = operator_name(node), list(found[0][1]), node.attributes.get_ints
+    floats = [array for array in constants if array is not None and array.dtype.kind == "f"]
+    if name in ("Resize", "Upsample") and (x := inputs[0]):
+        given = constants[1:3][-1] if len(constants) > 1 else None  # After the region, if any.
+        scales = node.attributes.get_floats("scales", ()) if given is None else given
+        for axis, scale in zip(get("axes") or range(len(shape)), scales, strict=False):
+            if isinstance(x.shape[axis], int):
+                shape[axis] = scaled_size(x.shape[axis], scale)
+    elif name == "Range" and any((array % _EXACT_STEP).any() for array in floats):
+        shape = [None]
+    elif name.endswith("Pool") and max(get("dilations") or [1]) > 1:
+        if node.attributes.get_string("auto_pad", "").startswith("SAME"):
+            shape[2:] = [None] * len(shape[2:])
+    else:
+        return found
+    return [kind and (kind[0], shape) for kind in found]
 
 
 def _of_attention(

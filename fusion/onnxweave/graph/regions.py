@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxweave import sizes
 from onnxweave.graph.cones import Cone, cones_of, data_inputs
 from onnxweave.graph.facts import Facts
+from onnxweave.graph.index_bounds import index_checks
 from onnxweave.graph.matrix.parts import routed_parts
 from onnxweave.graph.plan import Group
 from onnxweave.graph.union_find import connected
@@ -37,6 +38,7 @@ class Site:
     input_types: tuple[TensorType, ...]
     bindings: Mapping[Expr, Size]
     members: tuple[tuple[ir.Node, ...], ...]  # The nodes behind each part.
+    index_checks: tuple[tuple[Size, str], ...]  # In the symbols of `input_types`.
 
     @property
     def launches(self) -> int:
@@ -74,6 +76,11 @@ def lift(group: Group, facts: Facts) -> Site:
         facts, _outside([*read, *(v for n in nodes for v in tensors_needed(n, facts))], cones)
     )
     bindings = {name: binder.express(atom) for atom, name in symbols.items()}
+    checks = tuple(
+        (sizes.map_atoms(condition, binder.express), message)
+        for node in nodes
+        for condition, message in index_checks(node, facts)
+    )
     values = list(numbers)
     behind = [_behind(part, nodes, values, cones) for part in parts]
     return Site(
@@ -84,6 +91,7 @@ def lift(group: Group, facts: Facts) -> Site:
         tuple(binder.inputs.values()),
         bindings,
         tuple(tuple(node for node in nodes if node in producers) for producers in behind),
+        checks,
     )
 
 

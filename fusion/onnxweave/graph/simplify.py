@@ -21,13 +21,15 @@ from onnxweave.graph.dependences import (
 from onnxweave.graph.facts import Facts
 from onnxweave.graph.host_values import Array, is_symbolic
 from onnxweave.graph.normalise import Names, take_over
+from onnxweave.kernels.dtypes import FLOATS
 from onnxweave.kernels.operators import FIRST_OPSET
-from onnxweave.kernels.operators.base import Kind
+from onnxweave.kernels.operators.base import Kind, Operand, Operator
 from onnxweave.sizes import Size, exact_quotient, product
 
 # Each leaves its first input as it is when the output has the same type and shape.
 _IDLE_IF_SAME_TYPE = frozenset({"Cast", "Expand", "Tile"})
-_NEUTRAL_OPERANDS = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
+# With the places where each may stand. The sign of a zero counts: -0 + 0 and -0 - -0 are +0.
+_NEUTRAL_OPERANDS = {"Add": (-0.0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
 _SHARED_CONSTANT_BYTES = 512
 
 
@@ -214,11 +216,13 @@ class _Simplifier:
         if name == "Transpose":
             order = list(operator.attributes.get("perm", [-1]))
             return same[0] if order == list(range(len(order))) else None
+        if name == "Expand" and _may_refuse(operator):
+            return None
         if operator.kind is Kind.VIEW or name in _IDLE_IF_SAME_TYPE:
             return same[0]
         neutral, positions = _NEUTRAL_OPERANDS.get(name, (0, ()))
         for position in positions:
-            if operator.operand(position).contents == (neutral,):
+            if _is_exactly(operator.operand(position), neutral):
                 return same[1 - position]
         return None
 
@@ -228,6 +232,18 @@ class _Simplifier:
         switch = node.inputs[2] if len(node.inputs) > 2 else None
         training = self._facts.contents(switch)
         return switch is None or (training is not None and not training.any())
+
+
+def _may_refuse(expand: Operator) -> bool:
+    """Whether it holds a fixed size, such as a table's, against one that may turn out longer."""
+    pairs = zip(reversed(expand.x.shape), reversed(expand.extents(1)), strict=False)
+    return any(isinstance(own, int) and not isinstance(wanted, int) for own, wanted in pairs)
+
+
+def _is_exactly(operand: Operand, number: float) -> bool:
+    if operand.contents != (number,):
+        return False
+    return operand.dtype not in FLOATS or np.signbit(operand.contents[0]) == np.signbit(number)
 
 
 def _spelled(target: Sequence[Size], source: Sequence[Size]) -> Array | None:

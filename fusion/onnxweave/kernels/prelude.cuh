@@ -85,8 +85,9 @@ template <typename T> INLINE T add(T a, T b) { return wrapping<T>(a) + wrapping<
 template <typename T> INLINE T subtract(T a, T b) { return wrapping<T>(a) - wrapping<T>(b); }
 template <typename T> INLINE T multiply(T a, T b) { return wrapping<T>(a) * wrapping<T>(b); }
 template <typename T> INLINE T negate(T a) { return -wrapping<T>(a); }
-template <typename T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
-template <typename T> INLINE T smaller(T a, T b) { return a < b || a != a ? a : b; }
+// Of 0 and -0, these give `a`.
+template <typename T> INLINE T larger(T a, T b) { return b > a || b != b ? b : a; }
+template <typename T> INLINE T smaller(T a, T b) { return b < a || b != b ? b : a; }
 
 template <typename T>
 INLINE T magnitude(T a) {

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 
+from onnxweave.kernels.halves import rounded_reads
 from onnxweave.kernels.indexing import offset_of
 from onnxweave.kernels.loops import Index, Literal, Load, SizeValue, Value
 from onnxweave.kernels.operators.base import Operand, Read
+from onnxweave.kernels.operators.elementwise import cast
 from onnxweave.kernels.region import Region, Step
 from onnxweave.sizes import Expr
 
@@ -19,7 +22,9 @@ class Tracer:
     ) -> None:
         self._tensors, self._given = region.tensors, given or {}
         self._producers = {tensor: step for step in region.steps for tensor in step.outputs}
+        self._rounded_reads = rounded_reads(region)
         self._values: dict[tuple[int, Index], Value] = {}
+        self._rounded = functools.cache(lambda value: cast(value, value.dtype))
 
     def element(self, tensor: int, index: Index) -> Value:
         if (tensor, index) not in self._values:
@@ -31,7 +36,9 @@ class Tracer:
             source = step.inputs[position]
             if source is None:
                 return _scalar(step.operator.operand(position))
-            return self.element(source, at)
+            value = self.element(source, at)
+            is_rounded = (step.outputs[0], source) in self._rounded_reads
+            return self._rounded(value) if is_rounded else value
 
         return read
 

@@ -37,6 +37,17 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class IndexRange:
+    """ORT refuses an element of input `position` below `lowest`, or from `limit` on."""
+
+    position: int
+    rows: Size  # Of the table.
+    lowest: Size
+    limit: Size
+    component: int | None = None  # If it holds only for that place in the input's last axis.
+
+
+@dataclass(frozen=True)
 class Operator(ABC):
     """One node, apart from its graph. Its methods raise `Unsupported` for forms they do not cover.
 
@@ -62,6 +73,9 @@ class Operator(ABC):
 
     def requirements(self) -> Iterator[tuple[Size, str]]:
         """Conditions on the sizes without which ORT refuses to run the operator."""
+        return iter(())
+
+    def index_ranges(self) -> Iterator[IndexRange]:
         return iter(())
 
     def broadcasts(self) -> Iterator[tuple[Shape, Shape]]:

@@ -70,8 +70,8 @@ FORMULAS: Mapping[str, Formula] = {
     "Mul": Formula("multiply({0}, {1})", NUMBERS),
     "Div": Formula("{0} / {1}", NUMBERS, 8),
     "Sum": Formula("add({0}, {1})", NUMBERS, variadic=True),
-    "Max": Formula("larger({0}, {1})", NUMBERS, variadic=True),
-    "Min": Formula("smaller({0}, {1})", NUMBERS, variadic=True),
+    "Max": Formula("larger({1}, {0})", NUMBERS, variadic=True),
+    "Min": Formula("smaller({1}, {0})", NUMBERS, variadic=True),
     "Neg": Formula("negate({0})", NUMBERS),
     "Abs": Formula("magnitude({0})", NUMBERS),
     "Round": Formula("rint({0})"),
@@ -81,9 +81,10 @@ FORMULAS: Mapping[str, Formula] = {
     "PRelu": Formula("{0} < 0 ? multiply({1}, {0}) : {0}", NUMBERS),
     "ThresholdedRelu": Formula("{0} > {1} ? {0} : {T}(0)", defaults={"alpha": 1.0}),
     "Elu": Formula("{0} < 0 ? {1} * expm1({0}) : {0}", cost=20, defaults={"alpha": 1.0}),
-    "Celu": Formula("{0} < 0 ? {1} * expm1({0} / {1}) : {0}", cost=28, defaults={"alpha": 1.0}),
+    # Adding 0 turns -0 into +0, which these two give in ORT.
+    "Celu": Formula("{0} > 0 ? {0} : {1} * expm1({0} / {1}) + 0", cost=28, defaults={"alpha": 1.0}),
     "Selu": Formula(
-        "{2} * ({0} > 0 ? {0} : {1} * expm1({0}))",
+        "{2} * ({0} > 0 ? {0} : {1} * expm1({0}) + 0)",
         cost=20,
         defaults={"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875},
     ),
@@ -196,9 +197,15 @@ class Pow(Pointwise):
         base, exponent = values
         if isinstance(exponent, Literal) and exponent.number in self._SHORTCUTS:
             return compute(self._SHORTCUTS[exponent.number], base)
-        if base.dtype in FLOATS:
+        # As a float, a wider exponent might turn from odd to even, or become whole.
+        is_float = exponent.dtype in FLOATS - {DataType.DOUBLE} or (
+            isinstance(exponent, Literal)
+            and abs(exponent.number) < 2**16
+            and not exponent.number % 2**-8
+        )
+        if base.dtype in FLOATS and is_float:
             return compute("pow({0}, {T}({1}))", base, exponent)
-        if exponent.dtype in FLOATS:
+        if base.dtype in FLOATS or exponent.dtype in FLOATS:
             return compute("convert<{T}>(pow(double({0}), double({1})))", base, exponent)
         return compute("integer_power({0}, i64({1}))", base, exponent)
 

@@ -1,7 +1,7 @@
 """Operators that read at indices which are data.
 
-An index out of range reads nothing outside the tensor and gives 0, as Gather does on ORT's CUDA
-provider.
+A kernel cannot fail. So an index out of range reads nothing outside the tensor and gives 0, as
+Gather does on ORT's CUDA provider. The launch plan refuses those that follow from the sizes.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from onnx_ir import DataType
 from onnxweave.errors import Unsupported
 from onnxweave.kernels.indexing import fresh_index, replaced
 from onnxweave.kernels.loops import Index, Literal, Lookup, SizeValue, TensorType, Value, compute
-from onnxweave.kernels.operators.base import Operator, Read
+from onnxweave.kernels.operators.base import IndexRange, Operator, Read
 from onnxweave.sizes import Size, equal, less, maximum, product
 
 
@@ -50,6 +50,11 @@ class _Gathering(Operator):
     def requirements(self) -> Iterator[tuple[Size, str]]:
         rows = product(self.x.shape[axis] for axis in self.indexed_axes())
         yield maximum(less(0, rows), equal(product(self.shape), 0)), "it indexes an empty axis"
+
+    def index_ranges(self) -> Iterator[IndexRange]:
+        axes = self.indexed_axes()
+        for number, rows in enumerate(self.x.shape[axis] for axis in axes):
+            yield IndexRange(1, rows, -rows, rows, number if len(axes) > 1 else None)
 
     def cost(self) -> Size:
         return 4

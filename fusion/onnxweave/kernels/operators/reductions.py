@@ -13,7 +13,7 @@ from onnxweave.kernels import dtypes
 from onnxweave.kernels.indexing import column_index, index_of, offset_of, reshape_index
 from onnxweave.kernels.loops import Index, Reduce, Rows, SizeValue, TensorType, Value, compute
 from onnxweave.kernels.operators.base import Kind, Operator, Read, normal_axis
-from onnxweave.sizes import Size, indices, less
+from onnxweave.sizes import Size, equal, indices, less
 
 
 class RowOperator(Operator):
@@ -67,8 +67,11 @@ class RowOperator(Operator):
         return self.fold("larger", dtypes.lowest(body.dtype), body)
 
     def mean(self, body: Value) -> Value:
-        length = SizeValue(body.dtype, self.rows.length)  # ORT's mean of nothing is 0.
-        return compute("{0} / max({1}, {T}(1))", self.total(body), length)
+        return self.per_element(self.total(body))
+
+    def per_element(self, total: Value) -> Value:
+        length = SizeValue(total.dtype, self.rows.length)  # ORT's mean of nothing is 0.
+        return compute("{0} / max({1}, {T}(1))", total, length)
 
 
 @dataclass(frozen=True)
@@ -83,13 +86,22 @@ def _log_sum_exp(operator: RowOperator, x: Value) -> Value:
     return compute("log({0}) + {1}", operator.total(compute("exp({0} - {1})", x, shift)), shift)
 
 
+def _sum(operator: RowOperator, x: Value) -> Value:
+    """In ORT, a row of -0 sums to -0 along the last axes, and to +0 along others."""
+    rows = operator.rows
+    if rows.inner != 1 or rows.scattered:
+        return operator.total(x)
+    is_empty = SizeValue(DataType.BOOL, equal(rows.length, 0))
+    return compute("{1} ? {T}(0) : {0}", operator.fold("add", -0.0, x), is_empty)
+
+
 def _squares(operator: RowOperator, x: Value) -> Value:
     return operator.total(compute("multiply({0}, {0})", x))
 
 
 REDUCTIONS: Mapping[str, _Reduction] = {
-    "ReduceSum": _Reduction(RowOperator.total),
-    "ReduceMean": _Reduction(RowOperator.mean),
+    "ReduceSum": _Reduction(_sum),
+    "ReduceMean": _Reduction(lambda op, x: op.per_element(_sum(op, x))),
     "ReduceMax": _Reduction(RowOperator.largest, dtypes.ALL),
     "ReduceMin": _Reduction(
         lambda op, x: op.fold("smaller", dtypes.highest(x.dtype), x), dtypes.ALL

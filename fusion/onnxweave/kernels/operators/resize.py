@@ -1,4 +1,4 @@
-"""Resize, by the nearest element or linearly. Coordinates are worked out in fp32, as in ORT."""
+"""Resize, by the nearest element or linearly. Coordinates round at each step as in ORT."""
 
 from __future__ import annotations
 
@@ -18,18 +18,21 @@ from onnxweave.sizes import Size, equal, less, maximum, product
 # From {0} the output's position, {1} the scale, {2} the input's size and {3} the output's.
 _COORDINATES = {
     "half_pixel": "({0} + 0.5f) / {1} - 0.5f",
-    "half_pixel_symmetric": "{2} / 2 * (1 - {3} / ({1} * {2})) + ({0} + 0.5f) / {1} - 0.5f",
+    # ORT finishes this one in fp64.
+    "half_pixel_symmetric": "float({2} / 2 * (1 - {3} / ({1} * {2})) + ({0} + 0.5) / {1} - 0.5)",
     "pytorch_half_pixel": "{3} > 1 ? ({0} + 0.5f) / {1} - 0.5f : 0.f",
     "align_corners": "{3} == 1 ? 0.f : {0} * ({2} - 1) / ({3} - 1)",
     "asymmetric": "{0} / {1}",
     "tf_half_pixel_for_nn": "({0} + 0.5f) / {1}",
 }
+# ORT takes a fraction within 1e-6 of a half for a tie.
 _ROUNDINGS = {
-    "round_prefer_floor": "ceil({0} - 0.5f)",
-    "round_prefer_ceil": "floor({0} + 0.5f)",
+    "round_prefer_floor": "floor({0}) + ({0} - floor({0}) - 0.5f > 1e-6f)",
+    "round_prefer_ceil": "floor({0}) + ({0} - floor({0}) - 0.5f >= -1e-6f)",
     "floor": "floor({0})",
     "ceil": "ceil({0})",
 }
+_EXACT_IN_FLOAT = 2**24
 
 
 class Resize(Operator):
@@ -48,7 +51,7 @@ class Resize(Operator):
             raise Unsupported("it has not a size or a scale for each axis")
         extents = [self.x.shape[axis] for axis in axes]
         return {
-            axis: (number, None) if by_size else (_scaled(extent, number), number)
+            axis: (number, None) if by_size else (scaled_size(extent, number), number)
             for axis, extent, number in zip(axes, extents, given, strict=True)
             if number != (extent if by_size else 1)
         }
@@ -70,11 +73,14 @@ class Resize(Operator):
         return self.like_input([targets.get(a, (e,))[0] for a, e in enumerate(self.x.shape)])
 
     def requirements(self) -> Iterator[tuple[Size, str]]:
-        for axis in self._targets():
-            yield (
-                maximum(less(0, self.x.shape[axis]), equal(self.shape[axis], 0)),
-                "its input is empty",
-            )
+        for axis, (size, scale) in self._targets().items():
+            extent = self.x.shape[axis]
+            yield maximum(less(0, extent), equal(size, 0)), "its input is empty"
+            if scale is not None and not isinstance(extent, int):
+                numerator, _ = scale.as_integer_ratio()
+                odd = numerator // (numerator & -numerator)
+                is_exact = less(extent * odd, _EXACT_IN_FLOAT + 1)
+                yield is_exact, "its input is so long that the size of its result would be rounded"
 
     def reads(self) -> Size:
         return 1 << len(self._targets()) if self._setting("mode", "") == "linear" else 1
@@ -115,13 +121,15 @@ class Resize(Operator):
         if self._setting("mode", "nearest") == "nearest":
             return at(_ROUNDINGS[self._setting("nearest_mode", "round_prefer_floor")], exact)
         inside = compute("min(max({0}, 0.f), {1} - 1)", exact, old)
-        weight = compute("{0} - floor({0})", inside)
+        # The last element is both neighbours. A weight of 0 would make NaN of an infinity there.
+        weight = compute("{0} == {1} - 1 ? 0.5f : {0} - floor({0})", inside, old)
         return compute(
             "{0} * (1 - {2}) + {1} * {2}", at("{0}", inside), at("floor({0}) + 1", inside), weight
         )
 
 
-def _scaled(extent: Size, scale: float) -> Size:
+def scaled_size(extent: Size, scale: float) -> Size:
+    """ORT multiplies in fp32, so 10 times 0.7 is 7. In ONNX's shape inference it is 6."""
     if isinstance(extent, int):
         return int(np.float32(scale) * np.float32(extent))
     numerator, denominator = float(scale).as_integer_ratio()

@@ -9,8 +9,17 @@ from onnx_ir import DataType
 from onnxweave.errors import Unsupported
 from onnxweave.kernels.dtypes import FLOATS
 from onnxweave.kernels.indexing import reshape_index
-from onnxweave.kernels.loops import Choose, Index, Shape, SizeValue, TensorType, Value, compute
-from onnxweave.kernels.operators.base import Operator, Read
+from onnxweave.kernels.loops import (
+    Choose,
+    Index,
+    Literal,
+    Shape,
+    SizeValue,
+    TensorType,
+    Value,
+    compute,
+)
+from onnxweave.kernels.operators.base import IndexRange, Operator, Read
 from onnxweave.kernels.operators.gather import look_up
 from onnxweave.sizes import Size, equal, exact_quotient, less, product, promised
 
@@ -73,7 +82,15 @@ class RotaryEmbedding(Operator):
             pairs += zip(self.operand(ids).shape if self.has(ids) else table, tokens, strict=False)
         fits = product(equal(*pair) for pair in pairs) * less(self._width() - 1, self._heads()[3])
         yield fits * less(self._width() // 2 - 1, table[-1]), "its tables do not fit its input"
-        yield less(0, table[0]) if self.has(ids) else 1, "its tables are empty"
+        if self.has(ids):
+            yield less(0, table[0]), "its tables are empty"
+            yield 1 - less(table[0], tokens[1]), "its input has more positions than its tables"
+
+    def index_ranges(self) -> Iterator[IndexRange]:
+        cosines, _, ids = self._roles
+        if self.has(ids):
+            rows, length = self.operand(cosines).shape[0], self._tokens(self._heads())[1]
+            yield IndexRange(ids, rows, 0, rows - length + 1 if self._has_offset() else rows)
 
     def cost(self) -> Size:
         return 8
@@ -118,4 +135,8 @@ class RotaryEmbedding(Operator):
             )
         else:
             position = read(ids, token)
-        return look_up(read, table, self.operand(table).shape, (0, pair), {0: position})
+        # As on ORT's CUDA provider, a position outside the tables leaves the input unturned.
+        shape, unturned = self.operand(table).shape, Literal(self.dtype, table == self._roles[0])
+        rows = SizeValue(DataType.INT64, shape[0])
+        found = look_up(read, table, shape, (0, pair), {0: position})
+        return compute("u64({1}) < u64({2}) ? {0} : {3}", found, position, rows, unturned)

@@ -138,7 +138,7 @@ class Pool(Operator):
         )
         x = read(0, sweep.index)
         if self.name == "MaxPool":
-            return sweep.fold("larger_number", dtypes.lowest(x.dtype), x)
+            return sweep.fold("larger", dtypes.lowest(x.dtype), x)
         if self.name == "LpPool":
             return p_norm(self.attributes.get("p", 2), x, sweep.total)
         padded = self.attributes.get("count_include_pad", 0)
@@ -201,12 +201,15 @@ class CumSum(Operator):
     def reads(self) -> Size:
         return self.x.shape[self._axis()]
 
+    def summands(self, index: Index) -> Size:
+        extent, position = self.x.shape[self._axis()], index[self._axis()]
+        count = extent - position if self.attributes.get("reverse") else position + 1
+        return count - int(self.attributes.get("exclusive", 0))
+
     def element(self, read: Read, index: Index, output: int) -> Value:
         axis = self._axis()
-        extent, position = self.x.shape[axis], index[axis]
-        at: Size
-        at = step = fresh_index(index, extent)
-        if self.attributes.get("reverse"):
-            position, at = extent - 1 - position, promised(extent - 1 - step)
-        count = position + 1 - self.attributes.get("exclusive", 0)
-        return Reduce(self.dtype, "add", 0, step, count, read(0, replaced(index, axis, at)))
+        step = fresh_index(index, extent := self.x.shape[axis])
+        at = promised(extent - 1 - step) if self.attributes.get("reverse") else step
+        term = read(0, replaced(index, axis, at))
+        start = 0 if self.attributes.get("exclusive") else -0.0  # So that -0 stays -0.
+        return Reduce(self.dtype, "add", start, step, self.summands(index), term)
