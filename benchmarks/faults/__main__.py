@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import os
 import random
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -114,6 +115,7 @@ def main() -> None:
                 counts[fault.where, fault.kind, outcome] += 1
                 if outcome == "missed":
                     print(f"missed in {name}: {fault.description}", flush=True)
+        print(f"{name}: {counts.total()} faults so far", file=sys.stderr)
     columns = ("caught", "missed", "harmless", "unbuilt")
     print(f"{'':16}" + "".join(f"{column:>10}" for column in columns))
     for where, kind in ((where, kind) for where in ("kernel", "rewrite") for kind in KINDS):

@@ -100,7 +100,8 @@ def analyze(model: FilePath, *, progress: OnProgress = None, **options: Any) -> 
             proto = load(Path(model), workspace).proto
         planner = Planner(proto, chosen, Knowledge(chosen, usable_gpu()), None, workspace, stage)
         fusion = planner.plan()
-        return reporting.report(Path(model), planner, fusion, {}, None, Outcome(), stage.seconds)
+        outcome = Outcome(obstacle=gpu_obstacle() or "analyze times nothing")
+        return reporting.report(Path(model), planner, fusion, {}, None, outcome, stage.seconds)
 
 
 @again_without_a_failing_gpu

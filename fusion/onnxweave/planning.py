@@ -25,6 +25,8 @@ from onnxweave.options import Options
 from onnxweave.progress import Stages
 from onnxweave.verification.whole import Original
 
+REJECTED = "its group"  # How the reason starts for a node whose group was planned and taken out.
+
 
 class Planner:
     """`prepared` is the model that the last plan is for."""
@@ -71,9 +73,9 @@ class Planner:
         for name, error in faults.items():
             nodes = [str(node.name) for node in sites[name].group.nodes]
             if isinstance(error, Unsupported):
-                reason = f"its group cannot be fused: {error}"
+                reason = f"{REJECTED} cannot be fused: {error}"
             else:
-                reason = f"its group failed a check, which is a bug in onnxweave: {error}"
+                reason = f"{REJECTED} failed a check, which is a bug in onnxweave: {error}"
                 self.notes.append(
                     f"{', '.join(nodes)} stayed unfused after a failed check: {error}"
                 )

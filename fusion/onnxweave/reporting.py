@@ -18,7 +18,7 @@ from onnxweave.graph.prepare import Prepared, skipped
 from onnxweave.graph.regions import Site
 from onnxweave.measure.outcome import Outcome, tuning_report
 from onnxweave.options import Options
-from onnxweave.planning import Planner
+from onnxweave.planning import REJECTED, Planner
 from onnxweave.report import (
     REPORT_VERSION,
     Comparison,
@@ -147,6 +147,8 @@ def _summary(prepared: Prepared, fusion: Fusion) -> str:
     if count := len(fusion.sites):
         nodes = sum(len(site.group.nodes) for site in fusion.sites.values())
         return f"{nodes} nodes were fused into {count} group{'s' * (count > 1)}: {change}."
+    if cause := next((why for why in fusion.skipped.values() if why.startswith(REJECTED)), None):
+        return f"Nothing was fused. For the first node left out, {cause}."
     if fusion.launches < prepared.launches_before:
         return f"Nothing to fuse, but the graph was simplified: {change}."
     return "Nothing to fuse: no two nodes can share a launch. The report gives each node's reason."

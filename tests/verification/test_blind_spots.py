@@ -86,7 +86,7 @@ def test_a_group_that_never_gives_a_number_stays_unfused(tmp_path):
     text = f"g (float[8] x) => (float[8] s) <float one = {{1}}> {{ {NAN} }}"
     onnx.save(parse(text), tmp_path / "m.onnx")
     report = onnxweave.optimize(tmp_path / "m.onnx", tmp_path / "out.onnx", arch="sm_90")
-    assert not report["groups"] and "NaN or infinite" in report["skipped"][0]["reason"]
+    assert not report["groups"] and "NaN or infinite" in report["summary"]
     assert not report["verification"]["passed"] and report["verification"]["unchecked"]
 
 

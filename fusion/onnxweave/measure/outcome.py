@@ -18,7 +18,7 @@ class Outcome:
 
     bench: Bench | None = None
     keeps_original: bool = False
-    obstacle: str = "analyze times nothing"  # Shown if the two models were not compared.
+    obstacle: str = ""  # Shown if the two models were not compared.
 
 
 def tuning_report(sites: Mapping[str, Site], knowledge: Knowledge, outcome: Outcome) -> Tuning:

@@ -74,7 +74,10 @@ def widened(
         if not is_float(array):
             return _like(array, array * rng.choice([-1, 1], array.shape)) if share else array
         spread = array.astype(np.float32) * 2 ** rng.uniform(-3, octaves, array.shape)
-        spread *= rng.choice([-1, 1], array.shape) if share else 1
+        if share:  # Some rows lie far from zero as a whole, so that their sums are large too.
+            rows = (*array.shape[:-1], 1)[: array.ndim]
+            offsets = rng.choice([0, 0, -1, 1], rows) * 2 ** rng.uniform(0, octaves, rows)
+            spread = spread * rng.choice([-1, 1], array.shape) + offsets
         planted = rng.choice(special, array.shape)
         return _like(array, np.where(rng.random(array.shape) < share, planted, spread))
 
