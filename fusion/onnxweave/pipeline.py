@@ -68,7 +68,7 @@ def optimize(
             loaded.proto, chosen, facility.knowledge, facility.tuner, workspace, stage
         )
         original = planner.original
-        fusion, built, calls, checks = _checked_groups(planner, workspace, stage)
+        fusion, built, calls, checks, unchecked = _checked_groups(planner, workspace, stage)
         with stage("verify"):
             prepared, tf32 = (
                 planner.prepared,
@@ -86,7 +86,7 @@ def optimize(
             needed = [Path(model), *loaded.data_files, *others]
             save(better, workspace, target, needed, external=bool(loaded.data_files))
         notes = [*_gpu_notes(), *original.notes, *planner.notes]
-        verification = summarise(checks, _device_name(), original.unchecked, notes)
+        verification = summarise(checks, _device_name(), [*original.unchecked, *unchecked], notes)
         return reporting.report(
             Path(model), planner, fusion, built, verification, outcome, stage.seconds
         )
@@ -156,12 +156,12 @@ def _runnable(original: Original) -> Original:
 
 def _checked_groups(
     planner: Planner, workspace: Workspace, stage: Stages
-) -> tuple[Fusion, dict[str, build.Built], list[Call], list[Comparison]]:
+) -> tuple[Fusion, dict[str, build.Built], list[Call], list[Comparison], list[str]]:
     """A group that cannot be built, or fails its check, is taken out and the rest replanned."""
     with stage("prepare"):
         samples = planner.original.samples
     while True:
-        fusion, checks = planner.plan(), list[Comparison]()
+        fusion, checks, unchecked = planner.plan(), list[Comparison](), list[str]()
         sites = planner.tuned(fusion.sites)
         built, faults = _build(fusion.sites, sites, planner, stage)
         if not faults:
@@ -170,9 +170,11 @@ def _checked_groups(
                 found = check_groups(
                     prepared.proto, calls, prepared.facts, samples, workspace, _device()
                 )
-                checks, faults = _sorted_out(stage.each(found, len(calls) * (len(samples) + 2)))
+                checks, unchecked, faults = _sorted_out(
+                    stage.each(found, len(calls) * (len(samples) + 2))
+                )
         if not faults:
-            return fusion, built, calls, checks
+            return fusion, built, calls, checks, unchecked
         planner.exclude(faults, fusion.sites)
 
 
@@ -220,17 +222,20 @@ def _calls(sites: Mapping[str, Site], built: Mapping[str, build.Built]) -> list[
 
 def _sorted_out(
     results: Iterable[Comparison | Unchecked],
-) -> tuple[list[Comparison], dict[str, Error]]:
+) -> tuple[list[Comparison], list[str], dict[str, Error]]:
     checks: list[Comparison] = []
+    unchecked: list[str] = []
     faults: dict[str, Error] = {}
     for result in results:
-        if isinstance(result, Unchecked):
+        if isinstance(result, Unchecked) and result.stays_fused:
+            unchecked.append(f"{result.group}: {result.reason}")
+        elif isinstance(result, Unchecked):
             faults.setdefault(result.group, Unsupported(result.reason))
         elif result["passed"]:
             checks.append(result)
         else:
             faults[result["subject"]] = Error(reporting.problem(result))
-    return checks, faults
+    return checks, unchecked, faults
 
 
 def _options(keywords: Mapping[str, Any]) -> Options:

@@ -219,3 +219,11 @@ def test_fp16_elsewhere_does_not_widen_the_tolerance(tmp_path, start):
     }
     first = verified(tmp_path, text, "two", "near", **weights)["checks"][0]
     assert not first["passed"] and first["tolerance"] == 2e-4
+
+
+def test_a_sample_without_one_right_answer_is_not_used(tmp_path):
+    """Large inputs make NaN here, which ORT's MaxPool keeps or drops by its position."""
+    text = """g (float[1, 2, 16, 16] x) => (float[1, 2, 8, 8] y) <float nine = {9}> {
+        a = Sub(nine, x)  r = Sqrt(a)  y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)
+    }"""
+    assert "y" in set().union(*fuse(text, tmp_path).groups)

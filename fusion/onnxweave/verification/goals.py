@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,10 @@ _AT_ZERO = frozenset({"Abs", "Celu", "Elu", "LeakyRelu", "PRelu", "Relu", "Selu"
 _MAY_OVERFLOW = frozenset(
     """Add Cast Conv ConvTranspose CumSum Div Einsum Exp Gemm MatMul Mul Pow Reciprocal ReduceL1
     ReduceL2 ReduceProd ReduceSum ReduceSumSquare Sub Sum""".split()  # noqa: SIM905
+)
+# On the CPU provider, these keep or drop a NaN depending on where it stands.
+_UNSURE_OF_NAN = frozenset(
+    {"ArgMax", "ArgMin", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK"}
 )
 # The operands whose values decide how much memory or time an operator takes.
 _SETS_SIZES = {
@@ -107,7 +112,8 @@ class Goals:
     """Those of a simplified graph.
 
     A sample that meets one of the `hazards` has no single right answer: ONNX does not define a cast
-    to an integer that does not fit, and the CPU provider hides most overflows of fp16.
+    to an integer that does not fit, and the CPU provider hides most overflows of fp16, and
+    some NaNs.
     """
 
     def __init__(self, graph: ir.Graph) -> None:
@@ -160,6 +166,8 @@ class Goals:
             return None
         if to and to.is_integer():
             return Condition(source, "outside", 2.0 ** (min(to.bitwidth, 32) - to.is_signed()))
+        if node.op_type in _UNSURE_OF_NAN:
+            return Condition(source, "outside", math.inf)
         is_asked = any(user.op_type == "IsInf" for user in result.consumers())
         if node.op_type in _MAY_OVERFLOW and self._halves.get(result) and not is_asked:
             return Condition(result, "outside", _LARGEST_HALF)

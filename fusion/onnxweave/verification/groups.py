@@ -28,7 +28,6 @@ from onnxweave.verification.runner import Device, RunFailed, Runner
 from onnxweave.verification.samples import Feeds, random_array
 from onnxweave.verification.search import WIDE, Search
 
-_MADE_UP = "generated inputs"
 _QUICK_BYTES = 1 << 20  # With more, only the best kernel gets the harsher samples.
 
 
@@ -38,6 +37,7 @@ class Unchecked:
 
     group: str
     reason: str
+    stays_fused: bool = False  # The shape of an empty output is all that there is to get wrong.
 
 
 def check_groups(
@@ -85,16 +85,24 @@ class _Checker:
             for form, flag in _each_form(variant)
         ]
         self._shown: set[int] = set()  # The outputs that have had a number in some check.
+        self._filled: set[int] = set()  # Those that have had an element.
 
-    def check_thoroughly(self, real: Sequence[tuple[str, list[Any]]]) -> Iterator[Comparison]:
+    def check_thoroughly(
+        self, real: Sequence[tuple[str, list[Any]]]
+    ) -> Iterator[Comparison | Unchecked]:
         """Every kernel, also at other sizes and with values that the model did not bring it."""
         call, facts, base = self._call, self._facts, None
-        for kind, inputs in [*real, (_MADE_UP, made_up_inputs(call, facts))]:
-            if kind != _MADE_UP or base is None:
-                for check in self.check(call, kind, feeds := with_weights(call, inputs)):
-                    base = base or feeds
-                    yield check
-        base = base or feeds
+        for kind, inputs in real:
+            yield from self.check(call, kind, feeds := with_weights(call, inputs))
+            base = base or (None if self._blind() else feeds)
+        if base is None:
+            base = with_weights(call, made_up_inputs(call, facts))
+            try:
+                yield from self.check(call, "generated inputs", base)
+            except RunFailed:
+                if not real:
+                    raise
+                base = feeds
         fixed = [n for n, v in zip(base, call.site.inputs, strict=True) if v in facts.constant]
         search = Search([self._alone], [base], self._workspace)
         search.vary(base, fixed, integers=True)
@@ -106,9 +114,18 @@ class _Checker:
             is_harsh = bool(wide) and search.shows(harsh)
             with suppress(RunFailed):
                 yield from self.check(call, kind, harsh if is_harsh else plain, is_harsh=is_harsh)
-        for number, value in enumerate(call.site.outputs):
-            if number not in self._shown and facts.types[value].count != 0:
-                raise RunFailed(f"{value.name} is empty, NaN or infinite on all that were tried")
+        for name, is_empty in self._blind().items():
+            if not is_empty:
+                raise RunFailed(f"{name} is NaN or infinite on all that were tried")
+            yield Unchecked(call.name, f"{name!r} is empty on every sample", stays_fused=True)
+
+    def _blind(self) -> dict[str, bool]:
+        """The outputs that have not shown a number, and whether each has had no element at all."""
+        return {
+            str(value.name): number not in self._filled
+            for number, value in enumerate(self._call.site.outputs)
+            if number not in self._shown and self._facts.types[value].count != 0
+        }
 
     def check(
         self,
@@ -131,6 +148,7 @@ class _Checker:
         worst = max(verdicts, key=lambda verdict: (bool(verdict.problem), verdict.error))
         shown = {number for number, result in enumerate(expected) if shows_something(result)}
         self._shown |= shown
+        self._filled |= {number for number, result in enumerate(expected) if result.size}
         if shown or worst.problem:
             yield self._reference.record(call.name, self._device, kind, feeds, worst)
 
