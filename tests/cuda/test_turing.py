@@ -6,6 +6,8 @@ import pytest
 import onnxweave
 from onnxweave.cuda.assemble import assemble
 from onnxweave.cuda.nvrtc import compile_ptx
+from onnxweave.kernels.generate import ENTRY
+from onnxweave.weaver import Member, fuse
 from tests.kernels.matrix import helpers
 from tests.kernels.matrix.helpers import Kernels, graph
 
@@ -34,6 +36,13 @@ def for_sm_75(ptx):
 def test_lowered_kernels_give_the_right_results(text, kind, tf32, monkeypatch):
     monkeypatch.setattr(helpers, "compile_ptx", lambda *source: for_sm_75(compile_ptx(*source)))
     Kernels(text, kind, tf32=tf32).check()
+
+
+def test_what_the_weaver_adds_is_lowered_too():
+    (source,) = Kernels(PRODUCT, "float16").launches[0][0].sources
+    member = Member(compile_ptx(source.text, source.arch), ENTRY, (1, 1, 1), (source.threads, 1, 1))
+    ptx = fuse([member] * 2, "sequential").ptx
+    assert "cp.async.wait_all" in ptx and "cp.async" not in for_sm_75(ptx)
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,22 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from onnxweave.cuda.targets import PTX_ARCHITECTURE, TENSOR_ARCHITECTURE
 
 _TARGET = re.compile(rf"^\.target {TENSOR_ARCHITECTURE}$", re.M)
 _INSTRUCTION = re.compile(r"^\s*(?:@(!?)(\S+) )?((?:cp\.async|mma|cvt)\.\S+) ?(.*);$", re.M)
+_END_OF_HEADER = ".address_size 64"
 _OPERAND = re.compile(r"[^\s,{}]+")
 _VECTORS = {"4": ("b32", "t0"), "8": ("v2.b32", "{t0, t1}"), "16": ("v4.b32", "{t0, t1, t2, t3}")}
-_TEMPORARIES = ".reg .b32 t<16>", ".reg .b16 h<2>", ".reg .pred p"
+_TEMPORARIES = ".reg .b32 t<4>", ".reg .b16 h<2>", ".reg .pred p"
+# The types that its tensor cores lack, and how each number in a register becomes a float.
+_UNPACKINGS = {
+    "bf16": ("shl.b32 {}, {}, 16", "and.b32 {}, {}, 0xffff0000"),
+    "tf32": ("mov.b32 {}, {}",),
+}
 
 Code = Iterator[str]
 
@@ -27,7 +34,9 @@ def needs_lowering(ptx: str, arch: str) -> bool:
 
 def lowered(ptx: str) -> str:
     """An instruction that is not in the table stays, and the assembler refuses it if it must."""
-    return _INSTRUCTION.sub(_replaced, _TARGET.sub(f".target {PTX_ARCHITECTURE}", ptx))
+    text = _INSTRUCTION.sub(_replaced, _TARGET.sub(f".target {PTX_ARCHITECTURE}", ptx))
+    functions = "".join(_function(kind) for kind in _UNPACKINGS if f"onnxweave_mma_{kind}" in text)
+    return text.replace(_END_OF_HEADER, _END_OF_HEADER + functions, 1)
 
 
 def _replaced(instruction: re.Match[str]) -> str:
@@ -92,31 +101,41 @@ def _f16_product(*operands: str) -> Code:
         yield f"mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {vectors}"
 
 
-def _shuffled_product(*unpackings: str) -> Callable[..., Code]:
-    """For a type that its tensor cores lack. Each unpacking makes a float of a register's part.
+def _call(kind: str, *operands: str) -> Code:
+    """Written out at every product, the function would keep ptxas busy for minutes."""
+    yield ".param .align 4 .b8 given[40]"
+    yield ".param .align 4 .b8 sums[16]"
+    yield from (f"st.param.b32 [given+{4 * n}], {value}" for n, value in enumerate(operands[4:]))
+    yield f"call.uni (sums), onnxweave_mma_{kind}, (given)"
+    yield from (f"ld.param.b32 {value}, [sums+{4 * n}]" for n, value in enumerate(operands[:4]))
 
-    With g = lane / 4 and t = lane % 4, the four lanes 4g + n hold rows g and g + 8 between them,
-    and the lanes 8t + n and 8t + 4 + n hold this thread's two columns at the same depths.
+
+def _function(kind: str) -> str:
+    result, given = (f"(.param .align 4 .b8 {name})" for name in ("sums[16]", "given[40]"))
+    body = "".join(f"\t{line};\n" for line in _shuffled_product(_UNPACKINGS[kind]))
+    return f"\n\n.func {result} onnxweave_mma_{kind}{given}\n{{\n{body}}}"
+
+
+def _shuffled_product(unpackings: Sequence[str]) -> Code:
+    """With g = lane / 4 and t = lane % 4, the lanes 4g + n hold rows g and g + 8 between them.
+
+    The lanes 8t + n and 8t + 4 + n hold this thread's two columns at the same depths.
     """
-
-    def product(*operands: str) -> Code:
-        sums, a, b, start = operands[:4], operands[4:8], operands[8:10], operands[10:]
-        yield from (f"mov.b32 t{n}, {value}" for n, value in enumerate(start))
-        yield "mov.u32 t4, %laneid"
-        yield "shl.b32 t4, t4, 3"  # A shuffle reads only the low five bits.
-        for owner, half in itertools.product(range(4), range(2)):
-            for n in range(2):
-                yield f"shfl.sync.idx.b32 t{6 + n}, {a[2 * half + n]}, {owner}, 0x1c1f, -1"
-                yield f"add.u32 t5, t4, {4 * n + owner}"
-                yield f"shfl.sync.idx.b32 t{8 + n}, {b[half]}, t5, 0x1f, -1"
-            for unpacking in unpackings:
-                yield from (unpacking.format(f"t{10 + n}", f"t{6 + n}") for n in range(4))
-                yield from (
-                    f"fma.rn.f32 t{n}, t{10 + n // 2}, t{12 + n % 2}, t{n}" for n in range(4)
-                )
-        yield from (f"mov.b32 {value}, t{n}" for n, value in enumerate(sums))
-
-    return product
+    yield ".reg .b32 a<4>, b<2>, sum<4>, packed<4>, x<4>, first, lane"
+    names = [f"{name}{n}" for name, count in (("a", 4), ("b", 2), ("sum", 4)) for n in range(count)]
+    yield from (f"ld.param.b32 {name}, [given+{4 * n}]" for n, name in enumerate(names))
+    yield "mov.u32 first, %laneid"
+    yield "shl.b32 first, first, 3"  # A shuffle reads only the low five bits.
+    for owner, half in itertools.product(range(4), range(2)):
+        for n in range(2):
+            yield f"shfl.sync.idx.b32 packed{n}, a{2 * half + n}, {owner}, 0x1c1f, -1"
+            yield f"add.u32 lane, first, {4 * n + owner}"
+            yield f"shfl.sync.idx.b32 packed{2 + n}, b{half}, lane, 0x1f, -1"
+        for unpacking in unpackings:
+            yield from (unpacking.format(f"x{n}", f"packed{n}") for n in range(4))
+            yield from (f"fma.rn.f32 sum{n}, x{n // 2}, x{2 + n % 2}, sum{n}" for n in range(4))
+    yield from (f"st.param.b32 [sums+{4 * n}], sum{n}" for n in range(4))
+    yield "ret"
 
 
 _REPLACEMENTS: dict[str, Callable[..., Code]] = {
@@ -124,12 +143,11 @@ _REPLACEMENTS: dict[str, Callable[..., Code]] = {
     "cp.async.cg.shared.global": _copy,
     "cp.async.commit_group": _nothing,
     "cp.async.wait_group": _nothing,
+    "cp.async.wait_all": _nothing,
     "cvt.rn.f16x2.f32": _f16_pair,
     "cvt.rn.bf16x2.f32": _bf16_pair,
     "cvt.rna.tf32.f32": _tf32,
     "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32": _f16_product,
-    "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32": _shuffled_product(
-        "shl.b32 {}, {}, 16", "and.b32 {}, {}, 0xffff0000"
-    ),
-    "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32": _shuffled_product("mov.b32 {}, {}"),
+    "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32": partial(_call, "bf16"),
+    "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32": partial(_call, "tf32"),
 }
