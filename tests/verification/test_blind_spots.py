@@ -227,3 +227,17 @@ def test_a_sample_without_one_right_answer_is_not_used(tmp_path):
         a = Sub(nine, x)  r = Sqrt(a)  y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)
     }"""
     assert "y" in set().union(*fuse(text, tmp_path).groups)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "sample"),
+    [
+        ("y = LayerNormalization(x, w)", "y = LayerNormalization<epsilon = 2e-5>(x, w)", "tiny"),
+        ("y = Softplus(x)", "n = Min(x, far)  y = Softplus(n)", "huge"),
+    ],
+)
+def test_guards_for_extreme_values_are_exercised(tmp_path, right, wrong, sample):
+    text = "g (float[8, 64] x) => (float[8, 64] y) <float far = {500}> { @ }"
+    checks = verified(tmp_path, text, right, wrong, w=normal(64))["checks"]
+    assert checks[0]["passed"]
+    assert f"{sample} values" in {c["sample"] for c in checks if not c["passed"]}

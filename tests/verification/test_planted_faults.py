@@ -1,12 +1,16 @@
 """Verification must catch a wrong kernel, wherever it hides."""
 
+import random
+
 import numpy as np
 import pytest
 
 import onnxweave
+from benchmarks.faults.__main__ import outcomes, subjects
 from onnxweave import build
 from onnxweave.graph.input_shapes import resolve_inputs
 from onnxweave.graph.workspace import Workspace
+from onnxweave.verification.compare import Verdict
 from onnxweave.verification.samples import other_samples, typical_samples
 from tests.helpers import Fused, normal, parse, save
 
@@ -75,3 +79,14 @@ def test_samples_have_padded_masks_valid_indices_and_another_size(tmp_path):
     (mask,) = first["attention_mask"]
     assert len(mask) == 100 and not mask[:25].any() and 0 < mask[25:].mean() < 1
     assert second["ids"].shape == (3, 59) and second["attention_mask"].shape == (3, 60)
+
+
+def test_the_benchmark_plants_faults_and_can_see_a_miss(tmp_path, monkeypatch):
+    def run():
+        source, options = subjects()["independent_pair"]
+        return [outcome for _, outcome in outcomes(source, options, 1, random.Random(0), tmp_path)]
+
+    monkeypatch.setattr("benchmarks.faults.__main__.KINDS", ["sign"])
+    assert set(run()) == {"caught"}
+    monkeypatch.setattr("onnxweave.verification.reference.compare", lambda *_: Verdict())
+    assert set(run()) == {"missed"}

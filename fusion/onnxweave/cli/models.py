@@ -34,7 +34,9 @@ Samples = Annotated[
 ]
 Arch = Annotated[
     list[str] | None,
-    typer.Option(metavar="sm_90", help="A target. Default: the local GPU, or sm_80 and sm_90."),
+    typer.Option(
+        metavar="sm_90", help="A target. Default: the local GPU, or sm_75, sm_80 and sm_90."
+    ),
 ]
 Strategy = Annotated[
     str, typer.Option(metavar="|".join(STRATEGIES), help="How independent kernels become one.")

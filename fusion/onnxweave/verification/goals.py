@@ -22,8 +22,12 @@ SPECIAL_TESTS = frozenset({"IsNaN", "IsInf"})
 _AT_ZERO = frozenset({"Abs", "Celu", "Elu", "LeakyRelu", "PRelu", "Relu", "Selu", "Sign"})
 _MAY_OVERFLOW = frozenset(
     """Add Cast Conv ConvTranspose CumSum Div Einsum Exp Gemm MatMul Mul Pow Reciprocal ReduceL1
-    ReduceL2 ReduceProd ReduceSum ReduceSumSquare Sub Sum""".split()  # noqa: SIM905
+    ReduceL2 ReduceProd ReduceSum ReduceSumSquare Sub Sum Attention FusedMatMul GroupQueryAttention
+    MatMulNBits MultiHeadAttention SkipLayerNormalization SkipSimplifiedLayerNormalization
+    """.split()  # noqa: SIM905
 )
+_MOVES = frozenset({"Expand", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"})
+_EXPLODES = frozenset({"Cosh", "Exp", "Pow", "ReduceProd", "Sinh"})
 # On the CPU provider, these keep or drop a NaN depending on where it stands.
 _UNSURE_OF_NAN = frozenset(
     {"ArgMax", "ArgMin", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK"}
@@ -45,6 +49,7 @@ _SETS_SIZES = {
 _MARGIN = 0.1  # A value that only just passes a bound changes the result less than the tolerance.
 _UNBOUNDED = 1e30
 _LARGEST_HALF = 65504.0
+_LARGEST_SQUARED = 1e18  # Past this, it depends on the order of the arithmetic what overflows.
 _NEAR = 4  # In nodes.
 
 
@@ -80,7 +85,7 @@ class Goal:
         tested = self.node.inputs[:2] if self.node.op_type == "Loop" else self.node.inputs[:1]
         is_choice = self.body is not None or self.selected is not None
         near = _ancestors(tested) if is_choice else [self.node, *_ancestors(tested)]
-        found = [_scalar(value) for node in near for value in node.inputs]
+        found = [_scalar(v) for node in near if node.op_type not in _MOVES for v in node.inputs]
         found += _bounds_in_attributes(self.node)
         return list(dict.fromkeys(c for c in found if c is not None and abs(c) < _UNBOUNDED))
 
@@ -143,14 +148,14 @@ class Goals:
                 self.wanted.append(goal := replace(goal, body=body))
                 self._sources.update(dict.fromkeys(body.inputs, sources | self._sizes))
                 self._visit(body, inner, goal)
-            if not node.domain and sources:
+            if sources and node.inputs:
                 self._add_tests(node, path, parent)
 
     def _add_tests(self, node: ir.Node, path: tuple[Branch, ...], parent: Goal | None) -> None:
         on_sizes_only = self._sources[node.outputs[0]] == self._sizes
         if on_sizes_only and node.op_type in ("Equal", "Where"):  # As exporters spell an Expand.
             return
-        for outcome, condition, selected in _tests(node):
+        for outcome, condition, selected in () if node.domain else _tests(node):
             tested = node.inputs[:1] if selected else node.inputs
             goal = self._goal(node, outcome, tested, path, parent)
             if goal.inputs or goal.depends_on_sizes:
@@ -168,10 +173,11 @@ class Goals:
             return Condition(source, "outside", 2.0 ** (min(to.bitwidth, 32) - to.is_signed()))
         if node.op_type in _UNSURE_OF_NAN:
             return Condition(source, "outside", math.inf)
-        is_asked = any(user.op_type == "IsInf" for user in result.consumers())
-        if node.op_type in _MAY_OVERFLOW and self._halves.get(result) and not is_asked:
+        if any(user.op_type == "IsInf" for user in result.consumers()):
+            return None
+        if node.op_type in _MAY_OVERFLOW and self._halves.get(result):
             return Condition(result, "outside", _LARGEST_HALF)
-        return None
+        return Condition(result, "outside", _LARGEST_SQUARED) if node.op_type in _EXPLODES else None
 
     def _goal(
         self,

@@ -13,10 +13,7 @@ from onnxweave.sizes import Expr, Size
 from onnxweave.verification.samples import Feeds
 
 _VECTOR = 8  # The most elements in one access.
-_LONG, _LONG_PRODUCT = (
-    1031,
-    261,
-)  # Past a block's threads, or two tiles, and a whole number of none.
+_LONG, _LONG_PRODUCT = 1025, 257  # One more than a whole number of blocks, or of tiles.
 _FEW = 3
 _MOST_ELEMENTS = 1 << 20
 _MOST_AXES = 6
@@ -56,7 +53,7 @@ def _choices(
         yield "whole vectors", dict.fromkeys(typical, _VECTOR)
     few = dict.fromkeys(typical, _FEW)
     for size in sorted({*typical.values()})[:_MOST_AXES]:
-        for length in (_LONG_PRODUCT,) if has_products else (_LONG, _LONG + 1):
+        for length in (_LONG_PRODUCT,) if has_products else (_LONG, _LONG - 1 + _VECTOR):
             long = {symbol: length for symbol in typical if typical[symbol] == size}
             yield "a long axis", {**{s: min(n, _FEW) for s, n in typical.items()}, **long}
     for symbol in list(typical)[:_MOST_AXES]:

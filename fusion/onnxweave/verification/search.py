@@ -29,6 +29,8 @@ WIDE = "widely spread values"
 _WORK, _WORK_OF_A_NODE, _WORK_OF_AN_INPUT_BYTE = 1 << 31, 1 << 14, 256
 _FEWEST_RUNS, _MOST_RUNS = 6, 160
 _MOST_SECONDS = 60
+# An epsilon shows only beside tiny values, and a guard against overflow only with huge ones.
+_EXTREMES = ("tiny values", 2.0**-9), ("huge values", 2.0**9)
 _ENOUGH_ELEMENTS, _RUNS_FOR_A_REPEAT = 512, 8
 _SLOWDOWN = 20  # A changed sample is given up if it takes so much longer than the first.
 
@@ -112,12 +114,7 @@ class Search:
             if not self.add("whole rows of a mask alike", [feeds]):
                 refused = ["the model refuses a mask with a whole row alike, or gives only NaN"]
         if wide := [name for name in free if integers or variations.is_float(base[name])]:
-            tested = (goal for probed in self.probed for goal in probed.goals.wanted)
-            constants = {c for goal in tested if goal.near_inputs for c in goal.constants}
-            # A small input has too few elements to bring each kind of value to each place.
-            repeats = _ENOUGH_ELEMENTS // max(*(base[name].size for name in wide), 1)
-            for seed in range(max(1, min(repeats, self._runs // _RUNS_FOR_A_REPEAT))):
-                self.add(WIDE, variations.widened(base, wide, sorted(constants), seed))
+            self._widen(base, wide)
         switches = [name for name in masks if base[name].dtype.kind == "b"]
         self.seek("values that reach a test", lambda: self._candidates(base, free, switches))
         return refused
@@ -178,6 +175,19 @@ class Search:
     def close(self) -> None:
         for probed in self.probed:
             probed.runner.close()
+
+    def _widen(self, base: Feeds, names: Sequence[str]) -> None:
+        tested = (goal for probed in self.probed for goal in probed.goals.wanted)
+        constants = sorted({c for goal in tested if goal.near_inputs for c in goal.constants})
+        # A small input has too few elements to bring each kind of value to each place.
+        repeats = _ENOUGH_ELEMENTS // max(*(base[name].size for name in names), 1)
+        repeats = max(1, min(repeats, self._runs // _RUNS_FOR_A_REPEAT))
+        for seed in range(repeats):
+            self.add(WIDE, variations.widened(base, names, constants, seed))
+        floats = [name for name in names if variations.is_float(base[name])]
+        if floats and self._runs > _FEWEST_RUNS:
+            for (kind, factor), seed in itertools.product(_EXTREMES, range(-(-repeats // 4))):
+                self.add(kind, [variations.scaled(base, floats, factor, seed)])
 
     def _is_open(self) -> bool:
         return bool(self.unmet()) or not self._met.issuperset(self._outputs)

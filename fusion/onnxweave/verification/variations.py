@@ -17,6 +17,7 @@ Array = NDArray[Any]
 Change = Callable[[NDArray[np.float64]], Any]
 
 _MOST_INPUTS = 4  # That are changed one at a time for a goal.
+_LARGEST_PLANTED = 1e5  # A larger one would swamp every sum that it enters.
 _CHANGES: Sequence[Change] = (
     lambda x: 4 * x,
     lambda x: abs(x) / (1 + abs(x)),  # For integers, zero.
@@ -68,7 +69,8 @@ def widened(
     feeds: Feeds, names: Sequence[str], constants: Iterable[float], seed: int
 ) -> Iterator[Feeds]:
     """With sizes over many octaves, both signs, and the very numbers that the model tests for."""
-    rng, special = np.random.default_rng(seed), [0.0, -0.0, 1.0, -1.0, *constants]
+    rng, special = np.random.default_rng(seed), [0.0, -0.0, 1.0, -1.0]
+    special += (constant for constant in constants if abs(constant) <= _LARGEST_PLANTED)
 
     def changed(array: Array, octaves: int, share: float) -> Array:
         if not is_float(array):
@@ -84,6 +86,14 @@ def widened(
     has_floats = any(is_float(feeds[name]) for name in names)
     for octaves, share in ((5, 0.25), (5, 0.0), (2, 0.0))[: 3 if has_floats else 1]:
         yield {**feeds, **{name: changed(feeds[name], octaves, share) for name in names}}
+
+
+def scaled(feeds: Feeds, names: Sequence[str], factor: float, seed: int) -> Feeds:
+    """Each element by about that much, and with either sign."""
+    rng = np.random.default_rng(seed)
+    return _changed(
+        feeds, names, lambda x: x * factor * rng.choice([-2, -1, -0.5, 0.5, 1, 2], x.shape)
+    )
 
 
 def overridden(feeds: Feeds, defaults: Feeds) -> Iterator[Feeds]:
