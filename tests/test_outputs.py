@@ -78,9 +78,9 @@ def test_running_again_replaces_only_the_earlier_result(run, tmp_path):
     feeds = {"x": normal(2, 2048)}
     np.testing.assert_array_equal(*(stock(p).run(None, feeds) for p in ("m.onnx", "out.onnx")))
 
-    shutil.copy("out.onnx", "copy.onnx")  # It reads out.onnx.data too.
+    shutil.copy("out.onnx", "copy.model")  # It reads out.onnx.data too.
     assert "of no other model" in run(line)[1]
-    (tmp_path / "copy.onnx").unlink()
+    (tmp_path / "copy.model").unlink()
     write_model("m.onnx")
     assert run(line)[0] == 0 and not (tmp_path / "out.onnx.data").exists()
 

@@ -86,3 +86,14 @@ def test_a_loop_that_does_not_end_is_stopped_with_advice(tmp_path, monkeypatch):
     for thread in set(threading.enumerate()) - threads:
         thread.join(10)
         assert not thread.is_alive()
+
+
+def test_a_loop_that_fills_the_memory_is_stopped_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxweave.verification.runner._MOST_LOOP_BYTES", 1 << 25)
+    text = """g (float[4096] x) => (float[N, 4096] y) <int64 n = {1000000000000}> {
+        y = Loop(n, "") <body = b (int64 i, bool go) => (bool on, float[4096] w) {
+            on = Identity(go)  f = Cast<to = 1>(i)  w = Add(x, f)
+        }>
+    }"""
+    with pytest.raises(onnxweave.InvalidInput, match="when it had taken"):
+        onnxweave.optimize(save(text, tmp_path), tmp_path / "out.onnx")

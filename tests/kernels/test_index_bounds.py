@@ -42,6 +42,9 @@ CASES = {
     "counted ones": """e = Unsqueeze(n, first) o = ConstantOfShape<value=int64[1] {1}>(e)
         a = CumSum(o, zero) i = Sub(a, one)"""
     + ROWS,
+    "places of ones": """e = Unsqueeze(n, first) o = ConstantOfShape<value=int64[1] {1}>(e)
+        a = NonZero(o) b = Transpose(a) i = Squeeze(b, second)"""
+    + ROWS,
     "a size": "g = Gather(x, p)",
     "constants": "g = Gather(x, fixed)",
     "another input": "g = Gather(past, r)",

@@ -241,3 +241,68 @@ def test_guards_for_extreme_values_are_exercised(tmp_path, right, wrong, sample)
     checks = verified(tmp_path, text, right, wrong, w=normal(64))["checks"]
     assert checks[0]["passed"]
     assert f"{sample} values" in {c["sample"] for c in checks if not c["passed"]}
+
+
+def test_an_unreached_bound_needs_its_own_twin(tmp_path):
+    text = BOUNDS.replace("@", "c = Clip(x, zero, six)  t = Tanh(x)  b = @  y = Add(b, c)")
+    assert not verified(tmp_path, text, "Clip(t, zero, six)", "Relu(t)")["passed"]
+
+
+def test_what_an_unreached_where_would_give_must_be_alike(tmp_path):
+    chain = "a = @(x)  b = Sin(a)  d = Sin(b)  e = Sin(d)  f = Sin(e)  g = Sin(f)"
+    text = BOUNDS.replace("@", f"t = Tanh(x)  c = Greater(t, six)  {chain}  y = Where(c, g, x)")
+    assert not verified(tmp_path, text, "Neg", "Abs")["passed"]
+    assert verified(tmp_path, text, "Neg", "Neg")["passed"]
+
+
+def test_a_rewrite_before_an_unreached_test_is_no_difference(tmp_path):
+    text = """g (float[4, 64] x) => (float[4, 64] y) <float six = {6}> {
+        p = MatMul(x, u)  q = MatMul(x, w)  t = Tanh(p)  c = Greater(t, six)  y = Where(c, q, t)
+    }"""
+    fused = fuse(
+        parse(text, u=normal(64, 64), w=normal(64, 64, seed=1)), tmp_path, matmul="library"
+    )
+    assert [rewrite["name"] for rewrite in fused.report["rewrites"]] == ["merge"]
+    again = onnxweave.verify(fused.original, fused.path)
+    assert again["passed"] and again["unchecked"]
+
+
+def test_a_mask_that_the_model_makes_itself_hides_everything_once(tmp_path):
+    text = """g (float[4, 32] x, int64[4, 32] ids) => (float[4, 32] y)
+    <float zero = {0}, float low = {-10000}, int64 pad = {1}> {
+        hide = Equal(ids, pad)  @  y = Softmax(s)
+    }"""
+    replaced, added = "s = Where(hide, low, x)", "b = Where(hide, low, zero)  s = Add(x, b)"
+    assert problems(verified(tmp_path, text, replaced, added)).strip()
+
+
+@pytest.mark.parametrize(
+    ("kind", "right", "wrong"),
+    [
+        ("uint8", "y = Cast<to = 1>(x)", "s = Cast<to = 3>(x)  y = Cast<to = 1>(s)"),
+        ("int64", "m = Mod(x, three)  y = Cast<to = 1>(m)", "m = Mod<fmod = 1>(x, three)"
+         "  y = Cast<to = 1>(m)"),
+        ("float", "y = Identity(x)", "y = Slice(x, start, end)"),
+    ],
+)  # fmt: skip
+def test_integers_and_lengths_go_past_their_usual_range(tmp_path, kind, right, wrong):
+    text = f"""g ({kind}[N] x) => (float[M] y)
+    <int64 three = {{3}}, int64[1] start = {{0}}, int64[1] end = {{512}}> {{ @ }}"""
+    assert problems(verified(tmp_path, text, right, wrong)).strip()
+
+
+@pytest.mark.parametrize(
+    ("output", "last"),
+    [("int64[4, 5] y", "v, y = TopK(s, five)"), ("float[4, 64] y", "y = Log(s)")],
+    ids=["TopK", "Log"],
+)
+def test_digits_that_orts_sigmoid_lacks_are_not_asked_for(tmp_path, output, last):
+    text = f"""g (float[4, 64] x) => ({output}) <int64[1] five = {{5}}> {{
+        a = Neg(x)  s = Sigmoid(a)  {last}
+    }}"""
+    assert {"a", "s"} <= fuse(text, tmp_path).groups[0]
+
+
+def test_an_approximate_operator_excuses_no_gross_error(tmp_path):
+    text = BOUNDS.replace("@", "s = Sigmoid(x)  a = Mul(x, s)  @")
+    assert problems(verified(tmp_path, text, "y = Min(a, big)", "y = Identity(a)")).strip()

@@ -119,6 +119,11 @@ class _Follower:
             raise UnknownValue
         if node.op_type == "Range":  # Its limit may be data, but the count is a size all the same.
             return self._scalar(node.inputs[0]) + self._scalar(node.inputs[2]) * index[0]
+        if node.op_type == "NonZero" and kind.shape[0] == 1:  # Of ones, it is an older Range.
+            source = self._facts.types.get(node.inputs[0]) if node.inputs[0] else None
+            item = self._element(node.inputs[0], _anywhere(source.shape)) if source else 0
+            if isinstance(item, int) and item:
+                return index[1]
         if (operator := self._facts.operators.get(node)) is None:
             raise UnknownValue
         element = self._computed(node, operator, index, node.outputs.index(value))

@@ -55,7 +55,7 @@ def save(
 ) -> None:
     """Weights go to a file beside it if `external` is set or the model is too large without."""
     model, needed, data = protos.copy(model), list(needed), _data_path(path)
-    if not _is_ours(model):
+    if not is_ours(model):
         model.graph.metadata_props.add(key=_MARK[0], value=_MARK[1])
     weights = [t for t in protos.all_tensors(model) if t.data_location == onnx.TensorProto.EXTERNAL]
     external = external or model.ByteSize() + sum(map(data_bytes, weights)) > PROTOBUF_LIMIT
@@ -76,7 +76,7 @@ def _data_path(model: Path) -> Path:
 
 
 def _check_model_files(path: Path, needed: list[Path], external: bool) -> None:
-    check_writable(path, needed, "a model that onnxweave wrote", lambda p: _is_ours(_model_in(p)))
+    check_writable(path, needed, "a model that onnxweave wrote", lambda p: is_ours(_model_in(p)))
     if external:
         kind = f"the weights of an earlier {path.name} and of no other model"
         check_writable(_data_path(path), needed, kind, lambda data: _belongs_only_to(data, path))
@@ -86,7 +86,7 @@ def _belongs_only_to(data: Path, model: Path) -> bool:
     """A copy of a model beside it still reads the same data file."""
     if not (data.is_file() and _reads(model, data)):
         return False
-    neighbours = (other for other in model.parent.iterdir() if ".onnx" in other.name.lower())
+    neighbours = model.parent.iterdir()
     return not any(_reads(other, data) for other in neighbours if not _is_link_to(other, model))
 
 
@@ -117,7 +117,7 @@ def _data_files(model: onnx.ModelProto, path: Path) -> set[Path]:
     return {external_path(tensor, path.parent) for tensor in external}
 
 
-def _is_ours(model: onnx.ModelProto | None) -> bool:
+def is_ours(model: onnx.ModelProto | None) -> bool:
     return model is not None and (
         any(opset.domain == DOMAIN for opset in model.opset_import)
         or any((entry.key, entry.value) == _MARK for entry in model.graph.metadata_props)

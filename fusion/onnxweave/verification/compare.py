@@ -32,6 +32,7 @@ class Verdict:
     moved_weights: bool = False  # Whether it took reruns with moved biases and scales.
     is_small: bool = False  # Whether the problem shows only apart from the large values.
     tolerance: float = 0.0
+    is_moot: bool = False  # Whether the sample turned out to have no single right answer.
 
 
 def compare(
@@ -82,6 +83,15 @@ def shows_something(result: Any) -> bool:
         np.isfinite(array).any() if array.dtype.kind == "f" else array.size
         for array in _arrays(result)
     )
+
+
+def differs_in_kind(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """In a shape, an integer, a boolean, or in which floats are finite."""
+
+    def kinds(results: Sequence[Any]) -> list[NDArray[Any]]:
+        return [np.isfinite(a) if a.dtype.kind == "f" else a for a in _arrays(list(results))]
+
+    return not all(map(np.array_equal, kinds(first), kinds(second)))
 
 
 @dataclass(frozen=True)

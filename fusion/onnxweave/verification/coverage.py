@@ -9,19 +9,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxweave.errors import InvalidInput
 from onnxweave.graph.forecast import foreign_nodes
 from onnxweave.graph.input_shapes import Inputs
+from onnxweave.graph.save import is_ours
 from onnxweave.graph.weights import read_tensor
 from onnxweave.graph.workspace import Workspace, data_bytes
 from onnxweave.runtime.format import DOMAIN
 from onnxweave.verification import samples as generated
 from onnxweave.verification.compare import shows_something
-from onnxweave.verification.goals import Branch
+from onnxweave.verification.goals import Branch, Goal
 from onnxweave.verification.interface import overridable
+from onnxweave.verification.likeness import without_twin
 from onnxweave.verification.probes import with_branches
 from onnxweave.verification.runner import RunFailed, Runner, TooLong
 from onnxweave.verification.samples import OTHER, TYPICAL, Feeds
@@ -29,6 +32,7 @@ from onnxweave.verification.search import Search, described
 from onnxweave.verification.variations import overridden
 
 _MOST_FORCED = 16
+_MOST_LEVELS = 6
 _MOST_OVERRIDDEN_BYTES = 1 << 26
 
 
@@ -88,9 +92,8 @@ class Sampler:
             if not any(shows_something(sample.results[number]) for sample in samples)
             and not (samples and _is_always_empty(output))
         ]
-        first, *others = ({g.signature for g in p.goals.wanted} for p in search.probed)
-        shared = first.intersection(*others) if others else None
-        unlike = [g for g in search.unmet() if shared is not None and g.signature not in shared]
+        unlike = self._unlike(search) if self._other else []
+        unchecked += _partly_blind(self.model, samples)
         unchecked += [f"{line}, and the models differ there" for line in described(unlike)]
         unchecked += described(goal for goal in search.unmet(0) if goal not in unlike)
         return Coverage(samples, [*blind, *unchecked], not (blind or unlike))
@@ -112,6 +115,16 @@ class Sampler:
         except RunFailed:
             self.notes.append("verified at one size only: the model refuses generated inputs")
         return samples
+
+    def _unlike(self, search: Search) -> list[Goal]:
+        """The tests that nothing reached and that one model lacks."""
+        assert self._other
+        unmet = [search.unmet(0), search.unmet(1)]
+        feeds = [*(s.feeds for s in self.samples), *(f for _, f in search.found[:_MOST_LEVELS])]
+        if is_ours(self._other):  # The attention rewrite spells guards against NaN in its own way.
+            unmet = [[goal for goal in unmet[0] if not goal.is_about_nan], []]
+        pairs = zip(unmet, search.probed, search.probed[::-1], strict=True)
+        return [goal for pair in pairs for goal in without_twin(*pair, feeds)]
 
     def _first(self, runner: Runner, kind: str, candidates: Iterable[Feeds]) -> Sample:
         failures = []
@@ -170,6 +183,19 @@ def too_long(where: str, error: TooLong) -> str:
         f"a Loop did not end {where}: {error}. Give inputs that end it sooner with --inputs, or"
         " smaller sizes with --dim or --shape. If it needs that long, set ONNXWEAVE_LOOP_SECONDS"
     )
+
+
+def _partly_blind(model: onnx.ModelProto, samples: Sequence[Sample]) -> Iterator[str]:
+    for number, output in enumerate(model.graph.output):
+        columns: list[Any] = [
+            np.isnan(array).reshape(-1, array.shape[-1]).all(0)
+            for sample in samples
+            if isinstance(array := sample.results[number], np.ndarray)
+            if array.dtype.kind == "f" and array.ndim and array.size
+        ]
+        count = np.all(columns, 0).sum() if len(set(map(len, columns))) == 1 else 0
+        if count and count < len(columns[0]):
+            yield f"output {output.name!r} is NaN on every sample in {count} of its columns"
 
 
 def _is_always_empty(output: onnx.ValueInfoProto) -> bool:

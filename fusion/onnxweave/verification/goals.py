@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxweave.graph.dependences import all_nodes, operator_name, subgraphs, values_read
-from onnxweave.graph.weights import read_tensor
+from onnxweave.graph.dependences import operator_name, subgraphs, values_read
 from onnxweave.verification.tolerances import rounded_values
 
 Branch = tuple[str, bool]  # An If by its first output, and the value of its condition.
 
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+STEPS = (1.0, -1.0, 0.5, -1.5, 2.5)  # Where the ways of rounding part.
 SPECIAL_TESTS = frozenset({"IsNaN", "IsInf"})
 
 _AT_ZERO = frozenset({"Abs", "Celu", "Elu", "LeakyRelu", "PRelu", "Relu", "Selu", "Sign"})
@@ -50,6 +49,7 @@ _MARGIN = 0.1  # A value that only just passes a bound changes the result less t
 _UNBOUNDED = 1e30
 _LARGEST_HALF = 65504.0
 _LARGEST_SQUARED = 1e18  # Past this, it depends on the order of the arithmetic what overflows.
+_MASK_STEPS, _ENDS_A_MASK = 12, frozenset({"Conv", "Gather", "Gemm", "MatMul", "Shape"})
 _NEAR = 4  # In nodes.
 
 
@@ -57,12 +57,13 @@ _NEAR = 4  # In nodes.
 class Condition:
     """Met if, for some element, `value` is `relation` to `other`.
 
-    The relations are ONNX's Greater and Less, and `outside` for what is not within `other` of 0.
+    The relations are ONNX's Greater and Less; `outside`, for what is not within `other` of 0; `all`
+    and `none`, of booleans; and `smaller`, for fewer elements. `level` is no test but a figure.
     """
 
     value: ir.Value
     relation: str
-    other: ir.Value | float
+    other: ir.Value | float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,31 +87,19 @@ class Goal:
         is_choice = self.body is not None or self.selected is not None
         near = _ancestors(tested) if is_choice else [self.node, *_ancestors(tested)]
         found = [_scalar(v) for node in near if node.op_type not in _MOVES for v in node.inputs]
+        found += [_scalar(self.node.inputs[2])] if _slice_end(self.node) else []
         found += _bounds_in_attributes(self.node)
         return list(dict.fromkeys(c for c in found if c is not None and abs(c) < _UNBOUNDED))
+
+    @property
+    def is_about_nan(self) -> bool:
+        tester = self.node.inputs[0].producer() if self.selected and self.node.inputs[0] else None
+        return (tester or self.node).op_type == "IsNaN"
 
     @property
     def near_inputs(self) -> set[str]:
         near = [self.node, *_ancestors(self.node.inputs)]
         return {str(value.name) for node in near for value in node.inputs if value} & self.inputs
-
-    @property
-    def signature(self) -> Hashable:
-        """Equal in two models if they test alike here, and then do the same."""
-        if self.body is not None:
-            nodes, results = list(all_nodes(self.body)), list(self.body.outputs)
-        elif self.selected is not None:
-            nodes, results = _ancestors([self.selected])[::-1], [self.selected]
-        else:  # Rewrites give other names to what it reads.
-            computed = (v for v in self.node.inputs if v and v.const_value is None)
-            return self.outcome, _spelled(self.node, dict.fromkeys(computed))
-        places: dict[ir.Value, Hashable] = {
-            value: (number, position)
-            for number, node in enumerate(nodes)
-            for position, value in enumerate(node.outputs)
-        }
-        spelled = tuple(_spelled(node, places) for node in nodes)
-        return self.outcome, spelled, tuple(_reference(value, places) for value in results)
 
 
 class Goals:
@@ -129,8 +118,12 @@ class Goals:
         self._sizes = 1 << len(self._names)
         self._sources = {value: 1 << number for number, value in enumerate(graph.inputs)}
         self._setting, self._halves = 0, rounded_values(graph)
+        self._indexing = 0
+        self._masks = self._sources_of(
+            v for v in graph.inputs if v.dtype == ir.DataType.BOOL or "mask" in str(v.name).lower()
+        )
         self._visit(graph, (), None)
-        self.size_setters = self._named(self._setting)
+        self.size_setters, self.indices = self._named(self._setting), self._named(self._indexing)
 
     def _visit(self, graph: ir.Graph, path: tuple[Branch, ...], parent: Goal | None) -> None:
         for node in graph:
@@ -142,6 +135,8 @@ class Goals:
             self._setting |= self._sources_of(
                 v for p, v in enumerate(node.inputs) if p in positions
             )
+            if node.domain or node.op_type.startswith(("Gather", "Scatter")):
+                self._indexing |= self._sources_of(node.inputs[not node.domain :])
             for outcome, branch, body in _bodies(node):
                 inner = (*path, branch) if branch else path
                 goal = self._goal(node, outcome, node.inputs[: 1 if branch else 2], inner, parent)
@@ -155,9 +150,19 @@ class Goals:
         on_sizes_only = self._sources[node.outputs[0]] == self._sizes
         if on_sizes_only and node.op_type in ("Equal", "Where"):  # As exporters spell an Expand.
             return
-        for outcome, condition, selected in () if node.domain else _tests(node):
+        tests = [] if node.domain else list(_tests(node))
+        sources, result = self._sources[node.outputs[0]], node.outputs[0]
+        if node.op_type in COMPARISONS and not (on_sizes_only or sources & self._masks):
+            # A mask that the model makes itself, from token ids or from lengths.
+            kinds = (("all", "true"), ("none", "false")) if _leads_to_softmax(result) else ()
+            tests += [
+                (f"makes it {word} throughout", Condition(result, r), None) for r, word in kinds
+            ]
+        for outcome, condition, selected in tests:
             tested = node.inputs[:1] if selected else node.inputs
             goal = self._goal(node, outcome, tested, path, parent)
+            if condition.relation == "smaller":  # Its values do not matter.
+                goal = replace(goal, inputs=frozenset(), depends_on_sizes=True)
             if goal.inputs or goal.depends_on_sizes:
                 self.wanted.append(replace(goal, condition=condition, selected=selected))
         if not on_sizes_only and (hazard := self._hazard(node)):
@@ -203,7 +208,9 @@ class Goals:
 def compared_with(value: ir.Value) -> list[float]:
     """The constants that it is compared with as it is, so that no rounding comes between."""
     users = (user for user in value.consumers() if user.op_type in COMPARISONS)
-    return [c for user in users for other in user.inputs if (c := _scalar(other)) is not None]
+    found = [c for user in users for other in user.inputs if (c := _scalar(other)) is not None]
+    is_rounded = any(user.op_type in ("Ceil", "Floor", "Round") for user in value.consumers())
+    return [*found, *(STEPS if is_rounded else ())]
 
 
 def _bodies(node: ir.Node) -> Iterator[tuple[str, Branch | None, ir.Graph]]:
@@ -225,6 +232,8 @@ def _tests(node: ir.Node) -> Iterator[tuple[str, Condition, ir.Value | None]]:
     elif name == "Where":
         yield "makes its condition true", Condition(first, "Greater", 0.5), node.inputs[1]
         yield "makes its condition false", Condition(first, "Less", 0.5), node.inputs[2]
+    elif end := _slice_end(node):
+        yield f"is longer than its end, {end}", Condition(result, "smaller", first), None
     bounds: list[ir.Value | float] = [*_bounds_in_attributes(node)]
     if name in ("Clip", "Min", "Max"):
         operands = list(filter(None, node.inputs))
@@ -238,6 +247,22 @@ def _tests(node: ir.Node) -> Iterator[tuple[str, Condition, ir.Value | None]]:
             elif abs(bound) < _UNBOUNDED:
                 past = Condition(first, relation, bound + sign * _MARGIN * abs(bound))
                 yield f"takes its input {'well ' * bool(bound)}{word} {bound:g}", past, None
+
+
+def _slice_end(node: ir.Node) -> int:
+    """0 unless it keeps the first so many elements."""
+    start, end, *_ = [*map(_scalar, node.inputs[1:]), None, None]
+    return int(end) if node.op_type == "Slice" and start == 0 and end and 0 < end < 2**24 else 0
+
+
+def _leads_to_softmax(mask: ir.Value) -> bool:
+    values = [mask]
+    for _ in range(_MASK_STEPS):
+        users = {user for value in values for user in value.consumers()}
+        if any(user.op_type.endswith(("Softmax", "Attention")) for user in users):
+            return True
+        values = [user.outputs[0] for user in users if user.op_type not in _ENDS_A_MASK]
+    return False
 
 
 def _bounds_in_attributes(node: ir.Node) -> list[float]:
@@ -275,21 +300,3 @@ def _ancestors(values: Sequence[ir.Value | None]) -> list[ir.Node]:
         values = [value for node in makers if node not in found for value in node.inputs]
         found.update(dict.fromkeys(makers))
     return list(found)
-
-
-def _spelled(node: ir.Node, places: dict[ir.Value, Hashable]) -> Hashable:
-    plain = (a for _, a in sorted(node.attributes.items()) if a.type != ir.AttributeType.GRAPH)
-    return (
-        operator_name(node),
-        tuple(ir.serde.serialize_attribute(attribute).SerializeToString() for attribute in plain),
-        tuple(_reference(value, places) for value in node.inputs),
-    )
-
-
-def _reference(value: ir.Value | None, places: dict[ir.Value, Hashable]) -> Hashable:
-    if value is None or value in places:
-        return value and places[value]
-    if value.const_value is None or value.is_graph_input():
-        return value.name
-    array = read_tensor(value.const_value)
-    return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()

@@ -13,7 +13,8 @@ from onnxweave.sizes import Expr, Size
 from onnxweave.verification.samples import Feeds
 
 _VECTOR = 8  # The most elements in one access.
-_LONG, _LONG_PRODUCT = 1025, 257  # One more than a whole number of blocks, or of tiles.
+# One element or one vector more than a whole number of blocks, or of tiles.
+_LONG, _LONG_PRODUCT = (1025, 1026, 1028, 1032), 257
 _FEW = 3
 _MOST_ELEMENTS = 1 << 20
 _MOST_AXES = 6
@@ -49,11 +50,11 @@ def _choices(
     """Sizes that are typically equal change together, unless one is to be broadcast."""
     whole = {s: n if n == 1 else -(-n // _VECTOR) * _VECTOR for s, n in typical.items()}
     yield "whole vectors", whole
-    if set(typical.values()) == {1}:
-        yield "whole vectors", dict.fromkeys(typical, _VECTOR)
+    larger = _VECTOR if set(typical.values()) == {1} else _FEW  # Such as a batch.
+    yield "whole vectors", {s: larger if n == 1 else min(n, 2 * _VECTOR) for s, n in whole.items()}
     few = dict.fromkeys(typical, _FEW)
     for size in sorted({*typical.values()})[:_MOST_AXES]:
-        for length in (_LONG_PRODUCT,) if has_products else (_LONG, _LONG - 1 + _VECTOR):
+        for length in (_LONG_PRODUCT,) if has_products else _LONG:
             long = {symbol: length for symbol in typical if typical[symbol] == size}
             yield "a long axis", {**{s: min(n, _FEW) for s, n in typical.items()}, **long}
     for symbol in list(typical)[:_MOST_AXES]:

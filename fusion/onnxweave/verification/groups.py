@@ -105,7 +105,7 @@ class _Checker:
                 base = feeds
         fixed = [n for n, v in zip(base, call.site.inputs, strict=True) if v in facts.constant]
         search = Search([self._alone], [base], self._workspace)
-        search.vary(base, fixed, integers=True)
+        search.vary(base, fixed, indices=True)
         is_quick = sum(array.nbytes for array in base.values()) <= _QUICK_BYTES
         for kind, feeds in search.found:
             yield from self.check(call, kind, feeds, None if is_quick else 1, is_harsh=True)
@@ -146,6 +146,8 @@ class _Checker:
         except RunFailed as error:
             verdicts = [Verdict(math.inf, problem=f"it did not run: {error}")]
         worst = max(verdicts, key=lambda verdict: (bool(verdict.problem), verdict.error))
+        if not worst.problem and any(verdict.is_moot for verdict in verdicts):
+            return
         shown = {number for number, result in enumerate(expected) if shows_something(result)}
         self._shown |= shown
         self._filled |= {number for number, result in enumerate(expected) if result.size}

@@ -97,14 +97,31 @@ class _Prober:
                 return self._add(graph, "Cast", str(item.name), to=_FLOAT)
             return self._constant(graph, item)
 
-        value, other = as_float(condition.value), as_float(condition.other)
-        if condition.relation == "outside":  # As NaN is.
-            inside = self._add(graph, "Less", self._add(graph, "Abs", value), other)
-            met = self._add(graph, "Not", inside)
-        else:
-            met = self._add(graph, condition.relation, value, other)
-        any_met = self._add(graph, "ReduceMax", self._add(graph, "Cast", met, to=_FLOAT))
-        return self._add(graph, "Reshape", any_met, self._constant(graph, [1], np.int64))
+        def add(op_type: str, *inputs: str, **attributes: Any) -> str:
+            return self._add(graph, op_type, *inputs, **attributes)
+
+        def size(item: ir.Value | float) -> str:
+            assert isinstance(item, ir.Value)
+            return add("Cast", add("Size", str(item.name)), to=_FLOAT)
+
+        def any_of(booleans: str) -> str:
+            return add("ReduceMax", add("Cast", booleans, to=_FLOAT))
+
+        value, other = condition.value, condition.other
+        match condition.relation:
+            case "outside":  # As NaN is.
+                flag = any_of(add("Not", add("Less", add("Abs", as_float(value)), as_float(other))))
+            case "all":
+                flag = add("ReduceMin", as_float(value))
+            case "none":
+                flag = add("Sub", as_float(1.0), any_of(str(value.name)))
+            case "smaller":
+                flag = add("Sub", size(other), size(value))
+            case "level":  # Huge values do not swamp it, and it is never negative.
+                flag = add("Add", add("ReduceMean", add("Atan", as_float(value))), as_float(2.0))
+            case relation:
+                flag = any_of(add(relation, as_float(value), as_float(other)))
+        return add("Reshape", flag, self._constant(graph, [1], np.int64))
 
     def _add(self, graph: onnx.GraphProto, op_type: str, *inputs: str, **attributes: Any) -> str:
         name = next(self._names)

@@ -16,7 +16,8 @@ from onnxweave.graph import protos
 from onnxweave.graph.normalise import normalise
 from onnxweave.graph.workspace import Workspace
 from onnxweave.report import Comparison
-from onnxweave.verification.compare import HALF_TOLERANCE, Verdict, compare
+from onnxweave.verification.approximations import with_other_approximations
+from onnxweave.verification.compare import HALF_TOLERANCE, Verdict, compare, differs_in_kind
 from onnxweave.verification.goals import compared_with
 from onnxweave.verification.noise import nudged_feeds, nudged_models
 from onnxweave.verification.runner import RunFailed, Runner
@@ -73,6 +74,15 @@ class Reference:
         if needs_far(verdict) and (may_be_chaotic or not far):
             far += self._of_nudged_models(feeds, rng, step)
             verdict = compared(may_be_chaotic)
+        if not (verdict.problem and is_harsh):
+            return verdict
+        plain, *others = with_other_approximations(self._model, feeds, self._workspace) or [[]]
+        far += others
+        pairs = [*((run, expected) for run in near), *((run, plain) for run in others)]
+        if (verdict := compared(may_be_chaotic)).problem and any(
+            differs_in_kind(*p) for p in pairs
+        ):
+            return Verdict(is_moot=True)
         return verdict
 
     def record(

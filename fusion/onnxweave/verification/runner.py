@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import pickle
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -32,6 +35,7 @@ _BFLOAT16 = onnx.TensorProto.BFLOAT16
 _CHILD_SECONDS = 3600
 _LOOP_SECONDS = 30
 _WEIGHT_BYTES_A_SECOND = 1 << 22
+_MOST_LOOP_BYTES = 4 << 30
 _STOP_SECONDS = 0.25
 
 
@@ -153,14 +157,24 @@ def _stoppable_run(session: ort.InferenceSession, feeds: Feeds, seconds: float |
         except Exception as error:
             outcome.set_exception(error)
 
+    start, before = time.monotonic(), _own_bytes() if seconds else 0
     try:
         threading.Thread(target=run, daemon=True).start()
-        if not wait([outcome], seconds).done:
-            raise TooLong(f"it was stopped after {seconds:.0f} s")
+        while not wait([outcome], seconds and _STOP_SECONDS).done:
+            if seconds and time.monotonic() - start > seconds:
+                raise TooLong(f"it was stopped after {seconds:.0f} s")
+            if _own_bytes() - before > _MOST_LOOP_BYTES:  # It keeps a result of every pass.
+                raise TooLong(f"it was stopped when it had taken {_MOST_LOOP_BYTES >> 30} GB")
         return outcome.result()
     finally:
         options.terminate = True
         wait([outcome], _STOP_SECONDS)
+
+
+def _own_bytes() -> int:
+    """In memory, without the pages of files such as the weights."""
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - shared) * mmap.PAGESIZE
 
 
 def _seed(model: onnx.ModelProto) -> bool:

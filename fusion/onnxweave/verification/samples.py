@@ -130,7 +130,9 @@ def _values_for(
     if "mask" in name.lower() and shape and dtype != ir.DataType.STRING:
         return _mask(shape, rng).astype(dtype.numpy())
     if dtype.is_integer() and (rows := _table_rows(value)):
-        return np.asarray(rng.integers(0, rows, shape), dtype.numpy())
+        indices = np.asarray(rng.integers(0, rows, shape), dtype.numpy())
+        indices.flat[1:2] = np.array(rows - 1).astype(dtype.numpy())
+        return indices
     if dtype.is_integer() and "length" in name.lower():  # Of the longest sequence input.
         return np.full(
             shape, max((s[1] for s in shapes.values() if len(s) > 1), default=1), dtype.numpy()

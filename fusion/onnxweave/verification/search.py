@@ -20,7 +20,7 @@ from onnxweave.verification import variations
 from onnxweave.verification.compare import shows_something
 from onnxweave.verification.goals import Branch, Goal, Goals
 from onnxweave.verification.probes import with_branches, with_probes
-from onnxweave.verification.runner import RunFailed, Runner
+from onnxweave.verification.runner import RunFailed, Runner, TooLong
 from onnxweave.verification.samples import Feeds
 
 WIDE = "widely spread values"
@@ -32,7 +32,8 @@ _MOST_SECONDS = 60
 # An epsilon shows only beside tiny values, and a guard against overflow only with huge ones.
 _EXTREMES = ("tiny values", 2.0**-9), ("huge values", 2.0**9)
 _ENOUGH_ELEMENTS, _RUNS_FOR_A_REPEAT = 512, 8
-_SLOWDOWN = 20  # A changed sample is given up if it takes so much longer than the first.
+# A changed sample may keep a Loop from ending. After a few such, the search gives up.
+_LOOP_SECONDS, _SLOWDOWN, _MOST_OVERRUNS = 0.5, 10, 2
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,8 @@ class Probed:
         self, model: onnx.ModelProto, workspace: Workspace, frozen: Feeds | None = None
     ) -> None:
         """`frozen` has the only shapes that the model must take."""
-        simple, shapes = (
-            normalise(model, workspace),
-            {n: a.shape for n, a in (frozen or {}).items()},
-        )
+        simple = normalise(model, workspace)
+        shapes = {name: array.shape for name, array in (frozen or {}).items()}
         freeze_inputs(simple, shapes)
         simplify(simple, shapes)
         self.goals = Goals(simple.graph)
@@ -59,6 +58,7 @@ class Probed:
         goals = [*self.goals.wanted, *self.goals.hazards]
         self._probed, self._order = with_probes(protos.copy(self.model), goals)
         self.runner = Runner(self._probed, workspace)
+        self.overruns = 0
 
     def observe(
         self, feeds: Feeds, seconds: float | None = None, forced: Sequence[Branch] = ()
@@ -67,12 +67,24 @@ class Probed:
         runner = Runner(with_branches(self._probed, forced), self._workspace) if forced else None
         try:
             *results, flags = (runner or self.runner).run(feeds, seconds)
-        except RunFailed:
+        except RunFailed as error:
+            self.overruns += isinstance(error, TooLong)
             return None
         met = {goal for goal, flag in zip(self._order, flags, strict=True) if flag > 0}
         hazards = frozenset(met.intersection(self.goals.hazards))
         shown = {number for number, result in enumerate(results) if shows_something(result)}
         return Seen(frozenset([*shown, *(met - hazards)] if shown else []), hazards)
+
+    def measure(
+        self, gauges: Sequence[Goal], samples: Sequence[Feeds]
+    ) -> list[dict[Goal, float]] | None:
+        bodies = [goal for goal in self.goals.wanted if goal.body is not None]
+        model, order = with_probes(protos.copy(self.model), [*bodies, *gauges])
+        runner = Runner(model, self._workspace)
+        try:
+            return [dict(zip(order, runner.run(feeds)[-1], strict=True)) for feeds in samples]
+        except RunFailed:
+            return None
 
 
 class Search:
@@ -97,13 +109,17 @@ class Search:
             if seen := probed.observe(feeds):
                 self._met |= seen.met
                 self._hazards |= seen.hazards
-        self._patience = _SLOWDOWN * (time.monotonic() - start) + 5
-        self._runs = _affordable_runs(models[0], samples[0])
+        self._runs, self._patience = _affordable_runs(models[0], samples[0]), None
+        if self.probed[0].runner.first_limit:  # The work of a Loop shows only in its time.
+            seconds = time.monotonic() - start
+            self._runs = max(_FEWEST_RUNS, min(self._runs, int(_LOOP_SECONDS / seconds)))
+            self._patience = _SLOWDOWN * seconds + _LOOP_SECONDS
 
-    def vary(self, base: Feeds, fixed: Collection[str] = (), integers: bool = False) -> list[str]:
+    def vary(self, base: Feeds, fixed: Collection[str] = (), indices: bool = False) -> list[str]:
         """Adds harsher forms of `base`, then any that meet more goals. Returns what was refused.
 
-        Inputs that are `fixed` keep their values, and so do integers unless a goal needs them.
+        Inputs that are `fixed` keep their values, and unless `indices` is set, so do indices that
+        no goal needs.
         """
         numbers = [name for name, array in base.items() if array.dtype.kind not in "OSUc"]
         masks = [n for n in numbers if n not in fixed and variations.is_mask(n, base[n])]
@@ -113,7 +129,8 @@ class Search:
         for feeds in variations.with_whole_rows(base, masks) if masks else ():
             if not self.add("whole rows of a mask alike", [feeds]):
                 refused = ["the model refuses a mask with a whole row alike, or gives only NaN"]
-        if wide := [name for name in free if integers or variations.is_float(base[name])]:
+        kept = () if indices else self.probed[0].goals.indices
+        if wide := [name for name in free if name not in kept or variations.is_float(base[name])]:
             self._widen(base, wide)
         switches = [name for name in masks if base[name].dtype.kind == "b"]
         self.seek("values that reach a test", lambda: self._candidates(base, free, switches))
@@ -122,6 +139,8 @@ class Search:
     def add(self, kind: str, candidates: Iterable[Feeds], only_if_new: bool = False) -> bool:
         """Takes the first that the original runs, without a hazard that the first samples lack."""
         for feeds in candidates:
+            if any(probed.overruns >= _MOST_OVERRUNS for probed in self.probed):
+                break
             if (digest := _digest(feeds)) in self._tried:
                 return True
             self._runs -= only_if_new

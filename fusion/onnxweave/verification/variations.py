@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxweave.verification.goals import SPECIAL_TESTS, Goal
+from onnxweave.verification.goals import SPECIAL_TESTS, STEPS, Goal
 from onnxweave.verification.samples import Feeds
 
 Array = NDArray[Any]
@@ -69,12 +69,10 @@ def widened(
     feeds: Feeds, names: Sequence[str], constants: Iterable[float], seed: int
 ) -> Iterator[Feeds]:
     """With sizes over many octaves, both signs, and the very numbers that the model tests for."""
-    rng, special = np.random.default_rng(seed), [0.0, -0.0, 1.0, -1.0]
+    rng, special = np.random.default_rng(seed), [0.0, -0.0, *STEPS]
     special += (constant for constant in constants if abs(constant) <= _LARGEST_PLANTED)
 
-    def changed(array: Array, octaves: int, share: float) -> Array:
-        if not is_float(array):
-            return _like(array, array * rng.choice([-1, 1], array.shape)) if share else array
+    def floats(array: Array, octaves: int, share: float) -> Array:
         spread = array.astype(np.float32) * 2 ** rng.uniform(-3, octaves, array.shape)
         if share:  # Some rows lie far from zero as a whole, so that their sums are large too.
             rows = (*array.shape[:-1], 1)[: array.ndim]
@@ -83,9 +81,22 @@ def widened(
         planted = rng.choice(special, array.shape)
         return _like(array, np.where(rng.random(array.shape) < share, planted, spread))
 
-    has_floats = any(is_float(feeds[name]) for name in names)
-    for octaves, share in ((5, 0.25), (5, 0.0), (2, 0.0))[: 3 if has_floats else 1]:
-        yield {**feeds, **{name: changed(feeds[name], octaves, share) for name in names}}
+    def integers(array: Array, octaves: int | None) -> Array:
+        if octaves is None:
+            return array
+        signs = rng.choice([-1, 1] if array.dtype.kind == "i" else [1], array.shape)
+        factors = 2 ** rng.uniform(0, octaves / 4 if array.itemsize == 1 else octaves, array.shape)
+        return _like(array, array * factors * signs) if octaves else _like(array, array * signs)
+
+    # The octaves of integers and of floats, and the share of special values.
+    ladder = [(8, 5, 0.25), (0, 5, 0.25), (None, 5, 0.25), (None, 5, 0.0), (None, 2, 0.0)]
+    has_integers = not all(is_float(feeds[name]) for name in names)
+    for whole, octaves, share in ladder if has_integers else ladder[2:]:
+        yield feeds | {
+            name: floats(array, octaves, share) if is_float(array) else integers(array, whole)
+            for name, array in feeds.items()
+            if name in names
+        }
 
 
 def scaled(feeds: Feeds, names: Sequence[str], factor: float, seed: int) -> Feeds:

@@ -107,8 +107,8 @@ class Original(Sampler):
         if verdict.moved_weights and is_hidden and _SOME_ELEMENTS not in self.notes:
             self.notes.append(_SOME_ELEMENTS)
         check = judge.record(subject, device or "cpu", sample.kind, sample.feeds, verdict)
-        if is_harsh and _drowns(check):
-            self._passed_over[f"with {sample.kind}, the model's output is all noise"] = None
+        if verdict.is_moot or (is_harsh and _drowns(check)):
+            self._passed_over[f"with {sample.kind}, rounding decides the original's output"] = None
         else:
             yield check
 

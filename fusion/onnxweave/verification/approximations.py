@@ -1,0 +1,62 @@
+"""Whether a result hangs on digits that ORT's approximate operators do not have.
+
+ORT's Sigmoid is right only to about 1e-7. Its Log at -30, or a TopK of many such, is no reference.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxweave.graph import protos
+from onnxweave.graph.precision import widened
+from onnxweave.graph.workspace import Workspace
+from onnxweave.verification.runner import RunFailed, Runner
+from onnxweave.verification.samples import Feeds
+from onnxweave.verification.tolerances import HALVES
+
+# A bound on the absolute error of each. That of the last two shows only where they underflow.
+_ERRORS = {
+    **dict.fromkeys(["Sigmoid", "Tanh", "Erf", "Softplus", "Sin", "Cos"], 1e-6),
+    **dict.fromkeys(["Gelu", "FastGelu", "BiasGelu", "QuickGelu", "Swish", "Mish"], 1e-6),
+    **dict.fromkeys(["Elu", "Selu", "Celu"], 1e-6),
+    **dict.fromkeys(["Exp", "Softmax"], 1e-30),
+}
+_DRAWS = 4
+
+
+def with_other_approximations(
+    model: onnx.ModelProto, feeds: Feeds, workspace: Workspace
+) -> list[list[Any]]:
+    """Results in fp32: the model's own, then some with each such operator off by its error."""
+    if all(node.op_type not in _ERRORS for node in protos.all_nodes(model)):
+        return []
+    wide = widened(model, workspace, HALVES)
+    halves = [dtype.numpy() for dtype in HALVES]
+    feeds = {name: a.astype(np.float32) if a.dtype in halves else a for name, a in feeds.items()}
+    models = [wide, *(_perturbed(wide, seed) for seed in range(_DRAWS))]
+    try:
+        return [Runner(each, workspace).run(feeds) for each in models]
+    except RunFailed:
+        return []
+
+
+def _perturbed(model: onnx.ModelProto, seed: int) -> onnx.ModelProto:
+    model = protos.copy(model)
+    lists = [graph.node for graph in protos.all_graphs(model)][::-1]
+    for nodes in (*lists, *(function.node for function in model.functions)):
+        for place in reversed([n for n, node in enumerate(nodes) if node.op_type in _ERRORS]):
+            result, error = nodes[place].output[0], _ERRORS[nodes[place].op_type]
+            plain, noise = f"{result}/onnxweave_plain", f"{result}/onnxweave_noise"
+            nodes[place].output[0] = plain
+            draw: dict[str, Any] = {
+                "low": -error,
+                "high": error,
+                "seed": float(place * _DRAWS + seed),
+            }
+            nodes.insert(place + 1, helper.make_node("Add", [plain, noise], [result]))
+            nodes.insert(place + 1, helper.make_node("RandomUniformLike", [plain], [noise], **draw))
+    return model
