@@ -89,7 +89,7 @@ def test_a_model_goes_with_its_data_and_comes_back_ready_to_run_again_and_again(
         ({}, ["m.onnx", "-o", "o", "--dim", "rows"], 2, "NAME=N"),
         ({}, ["none.onnx", "-o", "o"], 2, "none.onnx: No such file"),
         ({}, [".", "-o", "o"], 2, "is a folder"),
-        ({}, ["m.onnx", "-o", "./m.onnx"], 2, "a file that this job needs"),
+        ({}, ["m.onnx", "-o", "./m.onnx"], 2, "an input"),
         ({}, ["m.onnx", "-o", "none/o"], 2, "there is no folder none"),
     ],
 )
@@ -116,7 +116,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-NEEDED, FOREIGN = "a file that this job needs", "a file that is not"
+NEEDED, FOREIGN = "an input", "a file that is not"
 
 
 @pytest.mark.parametrize(
