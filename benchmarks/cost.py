@@ -21,10 +21,10 @@ import onnx
 
 from models import synthetic
 from models.fetch import fetch, options
+from onnxweave.cuda.targets import DEFAULT_ARCHITECTURES
 from onnxweave.runtime.format import DOMAIN
 
 _NODE_COUNTS = (6_250, 12_500, 25_000, 50_000)
-_TARGETS = ("sm_80", "sm_90")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Run:
 
 def _run(command: str, model: Path, folder: Path, *more: str) -> Run:
     arguments = [sys.executable, "-m", "onnxweave", command, str(model), *more]
-    arguments += [f"--arch={arch}" for arch in _TARGETS]
+    arguments += [f"--arch={arch}" for arch in DEFAULT_ARCHITECTURES]
     arguments += [f"--output={folder / 'fused.onnx'}"] if command == "optimize" else []
     environment = {**os.environ, "ONNXWEAVE_CACHE_DIR": str(folder / "cache")}
     start, peak = time.perf_counter(), 0
@@ -75,7 +75,9 @@ def _code_size(name: str, folder: Path) -> Figure:
     graph = onnx.load(folder / "fused.onnx", load_external_data=False).graph
     codes = {node.input[0] for node in graph.node if node.domain == DOMAIN}
     size = sum(tensor.dims[0] for tensor in graph.initializer if tensor.name in codes)
-    return Figure(f"{name}: MB of kernels for each target", size / len(_TARGETS) / 1e6, 10)
+    return Figure(
+        f"{name}: MB of kernels for each target", size / len(DEFAULT_ARCHITECTURES) / 1e6, 10
+    )
 
 
 def _optimised(name: str, goal: float | None, folder: Path) -> Iterator[Figure]:

@@ -243,6 +243,14 @@ def test_guards_for_extreme_values_are_exercised(tmp_path, right, wrong, sample)
     assert f"{sample} values" in {c["sample"] for c in checks if not c["passed"]}
 
 
+@pytest.mark.parametrize("size", [1, 4, 400])
+def test_both_zeros_are_tried(tmp_path, size):
+    text = f"""g (float[{size}] x) => (float[{size}] y) <float zero = {{0}}> {{
+        t = @  r = Reciprocal(t)  y = Atan(r)
+    }}"""
+    assert problems(verified(tmp_path, text, "Add(x, zero)", "Identity(x)")).strip()
+
+
 def test_an_unreached_bound_needs_its_own_twin(tmp_path):
     text = BOUNDS.replace("@", "c = Clip(x, zero, six)  t = Tanh(x)  b = @  y = Add(b, c)")
     assert not verified(tmp_path, text, "Clip(t, zero, six)", "Relu(t)")["passed"]

@@ -16,6 +16,7 @@ from onnxweave.verification.samples import Feeds
 Array = NDArray[Any]
 Change = Callable[[NDArray[np.float64]], Any]
 
+_FEW = 32  # Elements.
 _MOST_INPUTS = 4  # That are changed one at a time for a goal.
 _LARGEST_PLANTED = 1e5  # A larger one would swamp every sum that it enters.
 _CHANGES: Sequence[Change] = (
@@ -73,13 +74,17 @@ def widened(
     special += (constant for constant in constants if abs(constant) <= _LARGEST_PLANTED)
 
     def floats(array: Array, octaves: int, share: float) -> Array:
+        octaves = 0 if seed % 4 == 3 else octaves  # Some draws stay among the bounds near zero.
         spread = array.astype(np.float32) * 2 ** rng.uniform(-3, octaves, array.shape)
         if share:  # Some rows lie far from zero as a whole, so that their sums are large too.
             rows = (*array.shape[:-1], 1)[: array.ndim]
             offsets = rng.choice([0, 0, -1, 1], rows) * 2 ** rng.uniform(0, octaves, rows)
             spread = spread * rng.choice([-1, 1], array.shape) + offsets
-        planted = rng.choice(special, array.shape)
-        return _like(array, np.where(rng.random(array.shape) < share, planted, spread))
+        planted, is_planted = rng.choice(special, array.shape), rng.random(array.shape) < share
+        if share and array.size < _FEW:  # Chance would leave some out, so they take turns.
+            turns, rest = divmod(np.arange(array.size).reshape(array.shape) + seed, 3)
+            planted, is_planted = np.take(special, turns, mode="wrap"), rest == 0
+        return _like(array, np.where(is_planted, planted, spread))
 
     def integers(array: Array, octaves: int | None) -> Array:
         if octaves is None:
