@@ -23,7 +23,7 @@ from models.catalogue import MODELS
 from models.fetch import ExportFailed, fetch, options
 from onnxweave.cuda.assemble import assemble
 from onnxweave.cuda.targets import DEFAULT_ARCHITECTURES, capability
-from onnxweave.graph import protos
+from onnxweave.model import protos
 from onnxweave.runtime.format import DOMAIN, unpack_code
 
 

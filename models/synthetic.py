@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxweave.graph.workspace import append_external
+from onnxweave.model.workspace import append_external
 
 _NODES_A_LAYER = 12
 _WIDE = 4096

@@ -12,7 +12,7 @@ import onnxruntime as ort
 import pytest
 
 import onnxweave
-from onnxweave.graph import protos
+from onnxweave.model import protos
 from onnxweave.runtime.format import DOMAIN, unpack_code
 
 EXAMPLE = Path(__file__).parents[1] / "models" / "example.onnx"

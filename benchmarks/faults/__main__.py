@@ -23,12 +23,13 @@ import onnx.parser
 import onnxweave
 from benchmarks.faults.kinds import KINDS, Fault, kernel_faults, rewrite_faults
 from benchmarks.faults.oracle import Oracle
-from onnxweave import build, pipeline
+from onnxweave import pipeline
+from onnxweave.build import kernels as build
 from onnxweave.cuda.nvrtc import compile_ptx
-from onnxweave.graph.load import load
-from onnxweave.graph.normalise import normalise
-from onnxweave.graph.simplify import simplify
-from onnxweave.graph.workspace import Workspace
+from onnxweave.model.load import load
+from onnxweave.model.normalise import normalise
+from onnxweave.model.workspace import Workspace
+from onnxweave.passes.simplify import simplify
 from onnxweave.verification.whole import Original
 
 GOAL = 0.99

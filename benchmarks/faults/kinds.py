@@ -12,11 +12,11 @@ from unittest import mock
 import numpy as np
 import onnx_ir as ir
 
-from onnxweave import build
+from onnxweave.analysis.dependences import all_nodes
+from onnxweave.build import kernels as build
 from onnxweave.cuda.nvrtc import compile_ptx
-from onnxweave.graph.dependences import all_nodes
-from onnxweave.graph.simplify import remove_unused, simplify
 from onnxweave.kernels.variants import variants
+from onnxweave.passes.simplify import remove_unused, simplify
 
 KINDS = ("sign", "index", "bound", "dropped")
 
@@ -110,7 +110,7 @@ def _in_simplifier(
 
     def plant() -> ExitStack:
         stack = ExitStack()
-        for module in ("graph.prepare", "verification.search"):
+        for module in ("passes.prepare", "verification.search"):
             stack.enter_context(mock.patch(f"onnxweave.{module}.simplify", faulty))
         return stack
 

@@ -20,19 +20,19 @@ from benchmarks.gpu_checks.device import Array, Call, Device
 from benchmarks.gpu_checks.matrix_shapes import OF_MODELS, Case, across_waves
 from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2, Finding, Outcome, Parts, Timing
 from benchmarks.gpu_checks.target import Target
-from onnxweave import build
+from onnxweave.analysis.facts import Facts
+from onnxweave.build import kernels as build
 from onnxweave.cuda.blas import Blas, Gemm, open_blas
 from onnxweave.errors import Unsupported
-from onnxweave.graph.facts import Facts
-from onnxweave.graph.matrix.policy import Policy
-from onnxweave.graph.plan import Group
-from onnxweave.graph.regions import lift
 from onnxweave.kernel import Kernel
 from onnxweave.kernels.lower import scratch_bytes
 from onnxweave.kernels.matrix.target import Target as MatrixTarget
 from onnxweave.kernels.operators import PRODUCTS
 from onnxweave.kernels.settings import choices, tuned
 from onnxweave.measure.timing import samples_in_turn
+from onnxweave.planner.groups import Group
+from onnxweave.planner.policy import Policy
+from onnxweave.planner.regions import lift
 from onnxweave.runtime.sessions import session
 from onnxweave.verification.compare import FLOAT_TOLERANCE, HALF_TOLERANCE, compare
 

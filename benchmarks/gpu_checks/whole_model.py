@@ -15,17 +15,18 @@ from benchmarks.gpu_checks.device import Array, Device
 from benchmarks.gpu_checks.encoder import Encoder
 from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2, Outcome, Parts, Timing
 from benchmarks.gpu_checks.target import Target
-from onnxweave import Options, Unsupported, build, session
+from onnxweave import Options, Unsupported, session
+from onnxweave.analysis.weights import is_weight, read_weight
+from onnxweave.build import kernels as build
 from onnxweave.cuda.stream import Stream
-from onnxweave.graph.regions import Site
-from onnxweave.graph.weights import is_weight, read_weight
-from onnxweave.graph.workspace import temporary_workspace
 from onnxweave.kernels.operators.base import Kind
-from onnxweave.measure.facility import Facility
+from onnxweave.measure.measurer import Measurer
 from onnxweave.measure.programs import KernelStep, Program, ProgramWriter
 from onnxweave.measure.replay import load_code
 from onnxweave.measure.timing import samples_in_turn
 from onnxweave.measure.unfused import site_of_one, write_call, write_view
+from onnxweave.model.workspace import temporary_workspace
+from onnxweave.planner.regions import Site
 from onnxweave.planning import Planner
 from onnxweave.progress import Stages
 
@@ -86,14 +87,14 @@ def _program(encoder: Encoder, target: Target) -> tuple[Program, dict[str, Array
     with temporary_workspace() as workspace:
         database = workspace.new_path(".sqlite")
         options = Options(arch=[arch], matmul="own", tune_seconds=TUNE_SECONDS, tuning_db=database)
-        with Facility(options, workspace) as facility:
-            knowledge = facility.knowledge
+        with Measurer(options, workspace) as measurer:
+            measurements = measurer.measurements
             # Groups are taken before any can lose: one that went back to ORT could not be replayed.
-            planner = Planner(encoder.in_onnx(), options, knowledge, None, workspace, stage)
+            planner = Planner(encoder.in_onnx(), options, measurements, None, workspace, stage)
             sites = planner.plan().sites
-            if facility.tuner:
+            if measurer.tuner:
                 with stage("measure"):
-                    facility.tuner.measure(sites, planner.prepared, None, stage)
+                    measurer.tuner.measure(sites, planner.prepared, None, stage)
         weights = filter(is_weight, planner.prepared.graph.initializers.values())
         inputs = {"x0": encoder.sample(), **{str(v.name): read_weight(v) for v in weights}}
         return _in_order(planner, sites, inputs, arch), inputs
@@ -119,7 +120,7 @@ def _in_order(
             write_view(node, writer, facts)
         for site in [s for s in waiting if all(v.name in writer.tensors for v in s.inputs)]:
             waiting.remove(site)
-            call = build.typical_call(site, planner.knowledge.setting(site), "auto", arch)
+            call = build.typical_call(site, planner.measurements.setting(site), "auto", arch)
             write_call(call, writer)
     return writer.finish([str(value.name) for value in graph.outputs])
 

@@ -12,14 +12,14 @@ import onnx_ir as ir
 
 from benchmarks.gpu_checks.device import Array, Call
 from benchmarks.gpu_checks.samples import sample_feeds
-from onnxweave import build
-from onnxweave.graph.facts import Facts
-from onnxweave.graph.plan import plan
-from onnxweave.graph.regions import lift
+from onnxweave.analysis.facts import Facts
+from onnxweave.build import kernels as build
 from onnxweave.kernel import Kernel
 from onnxweave.kernels.generate import Source
 from onnxweave.kernels.region import Part, Region, Step
 from onnxweave.options import STRATEGIES
+from onnxweave.planner.groups import plan
+from onnxweave.planner.regions import lift
 from onnxweave.runtime.sessions import session
 from onnxweave.sizes import Size
 from onnxweave.weaver import Fused, Member

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from onnxweave import tuning
     from onnxweave.cuda.driver import gpu_obstacle, local_gpu
     from onnxweave.emulator import emulate
-    from onnxweave.graph.load import check_model
-    from onnxweave.graph.save import check_outputs
     from onnxweave.kernel import Kernel
+    from onnxweave.model.load import check_model
+    from onnxweave.model.save import check_outputs
     from onnxweave.options import Options
     from onnxweave.pipeline import analyze, bench, optimize, verify
     from onnxweave.progress import Progress
@@ -50,8 +50,8 @@ _HOMES = {
     "Progress": "progress",
     "analyze": "pipeline",
     "bench": "pipeline",
-    "check_model": "graph.load",
-    "check_outputs": "graph.save",
+    "check_model": "model.load",
+    "check_outputs": "model.save",
     "emulate": "emulator",
     "gpu_obstacle": "cuda.driver",
     "local_gpu": "cuda.driver",

@@ -9,29 +9,31 @@ from typing import Any
 
 import onnx
 
-from onnxweave import build, reporting
+from onnxweave.build import kernels as build
+from onnxweave.build.inject import Call, inject
 from onnxweave.cuda.driver import again_without_a_failing_gpu, gpu_obstacle, usable_gpu
 from onnxweave.cuda.targets import ARCHITECTURES, DEFAULT_ARCHITECTURES
 from onnxweave.errors import Error, InvalidInput, Unsupported
-from onnxweave.graph.fusion import Fusion
-from onnxweave.graph.inject import Call, inject
-from onnxweave.graph.input_shapes import Inputs, resolve_inputs
-from onnxweave.graph.load import load
-from onnxweave.graph.normalise import normalise
-from onnxweave.graph.regions import Site
-from onnxweave.graph.save import FilePath, check_outputs, save
-from onnxweave.graph.workspace import Workspace, temporary_workspace
 from onnxweave.kernels.matrix.precision import uses_tf32
-from onnxweave.measure.facility import Facility
-from onnxweave.measure.knowledge import Knowledge
-from onnxweave.measure.outcome import Outcome
+from onnxweave.measure.bench import Bench
+from onnxweave.measure.measurements import Measurements
+from onnxweave.measure.measurer import Measurer, ModelTiming
+from onnxweave.model.input_shapes import Inputs, resolve_inputs
+from onnxweave.model.load import load
+from onnxweave.model.normalise import normalise
+from onnxweave.model.save import FilePath, check_outputs, save
+from onnxweave.model.workspace import Workspace, temporary_workspace
 from onnxweave.options import Options
+from onnxweave.planner.fusion import Fusion
+from onnxweave.planner.regions import Site
 from onnxweave.planning import Planner
 from onnxweave.progress import Progress, Stages
-from onnxweave.report import Bench, Comparison, Report, Verification
+from onnxweave.report import compose
+from onnxweave.report.schema import Report
 from onnxweave.tuning import Database
 from onnxweave.verification.groups import Unchecked, check_groups
 from onnxweave.verification.interface import check_interface, frozen_shapes
+from onnxweave.verification.records import Comparison, Verification
 from onnxweave.verification.runner import Device
 from onnxweave.verification.whole import Original, summarise, without_groups
 
@@ -59,13 +61,13 @@ def optimize(
     """Writes the fused form of `model` to `output`, once it is verified. See `Options`."""
     chosen, target = _options(options), Path(output)
     others = [Database(chosen.tuning_db).path, *map(Path, filter(None, [chosen.inputs]))]
-    with temporary_workspace() as workspace, Facility(chosen, workspace) as facility:
-        stage = _stages([s for s in _SHARES if facility.tuner or s not in _ON_A_GPU], progress)
+    with temporary_workspace() as workspace, Measurer(chosen, workspace) as measurer:
+        stage = _stages([s for s in _SHARES if measurer.tuner or s not in _ON_A_GPU], progress)
         with stage("load"):
             check_outputs(model, target, others=others)
             loaded = load(Path(model), workspace)
         planner = Planner(
-            loaded.proto, chosen, facility.knowledge, facility.tuner, workspace, stage
+            loaded.proto, chosen, measurer.measurements, measurer.tuner, workspace, stage
         )
         original = planner.original
         fusion, built, calls, checks, unchecked = _checked_groups(planner, workspace, stage)
@@ -79,15 +81,15 @@ def optimize(
             checks += original.check_kernels(fused, _device(), tf32)
             checks += original.check_fallback(fused)
             if failed := [check for check in checks if not check["passed"]]:
-                raise Error(f"the fused model failed its check: {reporting.failure(failed[0])}")
-        outcome = facility.judge(loaded.proto, fused, original.samples, stage)
+                raise Error(f"the fused model failed its check: {compose.failure(failed[0])}")
+        outcome = measurer.judge(loaded.proto, fused, original.samples, stage)
         with stage("inject"):
             better = loaded.proto if outcome.keeps_original else fused
             needed = [Path(model), *loaded.data_files, *others]
             save(better, workspace, target, needed, external=bool(loaded.data_files))
         notes = [*_gpu_notes(), *original.notes, *planner.notes]
         verification = summarise(checks, _device_name(), [*original.unchecked, *unchecked], notes)
-        return reporting.report(
+        return compose.report(
             Path(model), planner, fusion, built, verification, outcome, stage.seconds
         )
 
@@ -98,10 +100,10 @@ def analyze(model: FilePath, *, progress: OnProgress = None, **options: Any) -> 
     with temporary_workspace() as workspace:
         with stage("load"):
             proto = load(Path(model), workspace).proto
-        planner = Planner(proto, chosen, Knowledge(chosen, usable_gpu()), None, workspace, stage)
+        planner = Planner(proto, chosen, Measurements(chosen, usable_gpu()), None, workspace, stage)
         fusion = planner.plan()
-        outcome = Outcome(obstacle=gpu_obstacle() or "analyze times nothing")
-        return reporting.report(Path(model), planner, fusion, {}, None, outcome, stage.seconds)
+        outcome = ModelTiming(obstacle=gpu_obstacle() or "analyze times nothing")
+        return compose.report(Path(model), planner, fusion, {}, None, outcome, stage.seconds)
 
 
 @again_without_a_failing_gpu
@@ -129,13 +131,13 @@ def bench(
 ) -> Bench:
     """Times both models on the GPU. `tf32` is the provider's option here, and on by default."""
     chosen, stage = _options({"tf32": True, **options}), _stages(("load", "bench"), progress)
-    with temporary_workspace() as workspace, Facility(chosen, workspace) as facility:
-        facility.require_cuda()
+    with temporary_workspace() as workspace, Measurer(chosen, workspace) as measurer:
+        measurer.require_cuda()
         with stage("load"):
             first, second, inputs = _pair(original, fused, chosen, workspace)
             feeds = _runnable(Original(first, inputs, workspace)).samples[0].feeds
         with stage("bench"):
-            return facility.bench(first, second, feeds, chosen.tf32)[0]
+            return measurer.bench(first, second, feeds, chosen.tf32)[0]
 
 
 def _pair(
@@ -183,10 +185,10 @@ def _build(
 ) -> tuple[dict[str, build.Built], dict[str, Error]]:
     """The code of each group, or why it has none. Equal regions are built once."""
     strategy, targets = planner.options.strategy, planner.options.arch
-    gpu = planner.knowledge.gpu  # What was measured on it was woven for it.
+    gpu = planner.measurements.gpu  # What was measured on it was woven for it.
     arch = gpu.arch if gpu and gpu.arch in targets else targets[0] if len(targets) == 1 else None
     results: dict[str, Any] = {site.kind: tuned[name].region for name, site in sites.items()}
-    settings = {site.kind: planner.knowledge.setting(site) for site in sites.values()}
+    settings = {site.kind: planner.measurements.setting(site) for site in sites.values()}
     regions = dict(results)
 
     def weave(generated: list[list[build.Generated]], kind: str) -> list[list[build.Woven]]:
@@ -234,7 +236,7 @@ def _sorted_out(
         elif result["passed"]:
             checks.append(result)
         else:
-            faults[result["subject"]] = Error(reporting.problem(result))
+            faults[result["subject"]] = Error(compose.problem(result))
     return checks, unchecked, faults
 
 

@@ -8,20 +8,20 @@ from collections.abc import Mapping
 import onnx
 import onnx_ir as ir
 
-from onnxweave.build import with_setting
+from onnxweave.build.kernels import with_setting
 from onnxweave.errors import Error, Unsupported
-from onnxweave.graph.forecast import survey
-from onnxweave.graph.fusion import Fusion, plan_fusion
-from onnxweave.graph.input_shapes import resolve_inputs
-from onnxweave.graph.matrix.policy import Policy
-from onnxweave.graph.normalise import normalise
-from onnxweave.graph.prepare import prepare
-from onnxweave.graph.regions import Site
-from onnxweave.graph.workspace import Workspace
+from onnxweave.forecast.optimiser import survey
 from onnxweave.kernels.matrix.target import Target
-from onnxweave.measure.knowledge import Knowledge, needs_proof
+from onnxweave.measure.measurements import Measurements, needs_proof
 from onnxweave.measure.tuner import Tuner
+from onnxweave.model.input_shapes import resolve_inputs
+from onnxweave.model.normalise import normalise
+from onnxweave.model.workspace import Workspace
 from onnxweave.options import Options
+from onnxweave.passes.prepare import prepare
+from onnxweave.planner.fusion import Fusion, plan_fusion
+from onnxweave.planner.policy import Policy
+from onnxweave.planner.regions import Site
 from onnxweave.progress import Stages
 from onnxweave.verification.whole import Original
 
@@ -35,16 +35,18 @@ class Planner:
         self,
         proto: onnx.ModelProto,
         options: Options,
-        knowledge: Knowledge,
+        measurements: Measurements,
         tuner: Tuner | None,
         workspace: Workspace,
         stage: Stages,
     ) -> None:
         self.notes: list[str] = []
         self._proto, self.options, self._workspace, self._stage = proto, options, workspace, stage
-        self.knowledge, self._tuner = knowledge, tuner
+        self.measurements, self._tuner = measurements, tuner
         # To learn whether `auto` should take a product, the plan must first give it a kernel.
-        self._tries_own = options.matmul == "auto" and bool(tuner or knowledge.has_winning_products)
+        self._tries_own = options.matmul == "auto" and bool(
+            tuner or measurements.has_winning_products
+        )
         with stage("load"):
             model = normalise(proto, workspace)
             self.inputs = resolve_inputs(model.graph, options)
@@ -56,7 +58,7 @@ class Planner:
                 fusion = plan_fusion(self.prepared, self._survey, self._excluded, self._workspace)
             if faults := self._measure(fusion.sites):
                 self.exclude(faults, fusion.sites)
-            elif losers := self.knowledge.losers(fusion.sites, self.prepared.facts):
+            elif losers := self.measurements.losers(fusion.sites, self.prepared.facts):
                 self._excluded.update(losers)
             elif self._tries_own and not self._has_heavy_product(fusion):
                 self._tries_own = False  # Attention can then go to ORT's fused kernel.
@@ -66,7 +68,7 @@ class Planner:
 
     def tuned(self, sites: Mapping[str, Site]) -> dict[str, Site]:
         """Each with the setting that was measured to be best for it."""
-        return {n: with_setting(site, self.knowledge.setting(site)) for n, site in sites.items()}
+        return {n: with_setting(site, self.measurements.setting(site)) for n, site in sites.items()}
 
     def exclude(self, faults: Mapping[str, Error], sites: Mapping[str, Site]) -> None:
         """Keeps the faulty groups' nodes out of later plans, and notes each fault that is ours."""
@@ -86,7 +88,7 @@ class Planner:
         return Original(self._proto, self.inputs, self._workspace)
 
     def _prepare(self, model: ir.Model) -> None:
-        options, gpu = self.options, self.knowledge.gpu
+        options, gpu = self.options, self.measurements.gpu
         count = gpu.multiprocessors if gpu and gpu.arch in options.arch else 0
         target = Target.of(options.arch, options.tf32, count)
         policy = Policy("own" if self._tries_own else options.matmul, target)

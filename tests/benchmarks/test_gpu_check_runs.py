@@ -19,7 +19,7 @@ from benchmarks.gpu_checks.target import Target, system_driver
 from onnxweave import InvalidInput
 from onnxweave.cuda.driver import Gpu, local_gpu
 from tests.benchmarks import made_up_checks
-from tests.measure.test_lab import is_running
+from tests.measure.test_gpu_process import is_running
 
 TARGET = Target(Gpu("Test GPU (1/2)", "sm_90", 1, "13.0"), made_up_checks.Driver, 0)
 COMMAND = """

@@ -15,14 +15,14 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import onnxweave
+from onnxweave.analysis.facts import Facts
 from onnxweave.cuda.nvrtc import compile_ptx
-from onnxweave.graph.facts import Facts
-from onnxweave.graph.plan import Group
-from onnxweave.graph.regions import lift
 from onnxweave.kernels.generate import ENTRY, Style, generate
 from onnxweave.kernels.lower import lower
 from onnxweave.kernels.operators import FIRST_OPSET, OPERATORS
 from onnxweave.kernels.writer import BLOCK_THREADS
+from onnxweave.planner.groups import Group
+from onnxweave.planner.regions import lift
 from tests.kernels import operator_table
 
 STANDARD = sorted(name for name in OPERATORS if onnx.defs.has(name) and "Simplified" not in name)

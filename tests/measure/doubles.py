@@ -10,14 +10,14 @@ import numpy as np
 
 from benchmarks.launch_count.calls import launches, take_calls
 from onnxweave.cuda.driver import Gpu
-from onnxweave.measure.rig import Rig
+from onnxweave.measure.timing_setup import TimingSetup
 from tests.benchmarks.helpers import GraphDriver
 
 GPU = Gpu("Made-up GPU", "sm_90", 4, "13.0")
 
 
 @dataclass(frozen=True)
-class MadeUpRig(Rig):
+class MadeUpSetup(TimingSetup):
     gpu: Gpu = GPU
     warm_up: int = 1
     rounds: int = 3
@@ -55,9 +55,9 @@ class MadeUpRig(Rig):
 class _Driver(GraphDriver):
     """A replay only moves the clock."""
 
-    def __init__(self, rig):
+    def __init__(self, setup):
         super().__init__()
-        self._rig = rig
+        self._setup = setup
 
     def is_captured(self, microseconds):
         if self._capture is not None:
@@ -65,9 +65,9 @@ class _Driver(GraphDriver):
         return self._capture is not None
 
     def cuLaunchKernel(self, function, blocks, *others):
-        if self.is_captured(self._rig.launch_us + self._rig.block_us * blocks):
+        if self.is_captured(self._setup.launch_us + self._setup.block_us * blocks):
             return 0
-        match dict(self._rig.troubles).get(blocks):
+        match dict(self._setup.troubles).get(blocks):
             case "crash":
                 os._exit(9)
             case "hang":

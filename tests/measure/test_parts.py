@@ -6,19 +6,19 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from onnxweave.build import with_setting
+from onnxweave.analysis.facts import Facts
+from onnxweave.build.kernels import with_setting
 from onnxweave.errors import InvalidInput
-from onnxweave.graph.facts import Facts
-from onnxweave.graph.matrix.policy import Policy
-from onnxweave.graph.plan import plan
-from onnxweave.graph.regions import lift
 from onnxweave.measure.candidates import Candidates
 from onnxweave.measure.inputs import rotation
 from onnxweave.measure.replay import results_of, times_of
 from onnxweave.measure.timing import in_turn
 from onnxweave.measure.unfused import unfused_program
+from onnxweave.planner.groups import plan
+from onnxweave.planner.policy import Policy
+from onnxweave.planner.regions import lift
 from tests.helpers import assert_same, normal, parse, stock
-from tests.measure.doubles import GPU, MadeUpRig
+from tests.measure.doubles import GPU, MadeUpSetup
 
 
 def site_of(model):
@@ -91,7 +91,7 @@ def test_the_unfused_rival_computes_the_group_in_a_launch_for_each_operator(
         shape=np.array([-1]),
     )
     site, facts = site_of(model)
-    inputs, rig = {"a": normal(*a), "b": normal(*b)}, MadeUpRig(library_us=7)
+    inputs, setup = {"a": normal(*a), "b": normal(*b)}, MadeUpSetup(library_us=7)
     program, path = unfused_program(site, inputs, facts, GPU.arch), stored(inputs, tmp_path)
-    assert_same(results_of(rig, path, program), stock(model).run(None, inputs))
-    assert times_of(rig, path, [program])[0].median == pytest.approx(17)
+    assert_same(results_of(setup, path, program), stock(model).run(None, inputs))
+    assert times_of(setup, path, [program])[0].median == pytest.approx(17)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import onnxweave
-from onnxweave import build
+from onnxweave.build import kernels as build
 from onnxweave.measure import candidates
 from onnxweave.tuning import Database
 from tests.helpers import fuse, normal, parse

@@ -5,9 +5,9 @@ import pytest
 
 import onnxweave
 from onnxweave.measure.bench import Race, fused_is_better
-from onnxweave.measure.outcome import Outcome, _of_model
 from onnxweave.measure.sessions import TENSORRT_PROVIDER, Mode, tensorrt_options
 from onnxweave.measure.timing import Timing
+from onnxweave.report.tuning import Outcome, _of_model
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 from onnxweave.tuning import Database
 from tests.helpers import fuse, normal, parse

@@ -16,7 +16,7 @@ TEXT = """g (float[N, 256] x, float[M] z) => (float[N, 256] a, float[M] b) {
 
 
 def short_kernels_count():
-    return mock.patch("onnxweave.preemption._shortest", return_value=FROM_BLOCKS)
+    return mock.patch("onnxweave.build.preemption._shortest", return_value=FROM_BLOCKS)
 
 
 @cache

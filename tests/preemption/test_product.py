@@ -13,7 +13,9 @@ import pytest
 
 import onnxweave
 from benchmarks.launch_count.standins import attach_emulator, environment
-from onnxweave import InvalidInput, build, preemption, sizes
+from onnxweave import InvalidInput, sizes
+from onnxweave.build import kernels as build
+from onnxweave.build import preemption
 from onnxweave.runtime import priorities
 from onnxweave.runtime.flags import LEAVE, RUN, Flag
 from onnxweave.runtime.ort import ort
@@ -87,7 +89,7 @@ def test_each_run_is_paced_by_the_length_of_its_own_rows(tmp_path):
 
 def test_a_matrix_kernel_gets_the_form(tmp_path):
     text = "g (float[128, 64] x) => (float[128, 128] y) { p = MatMul(x, w)\n y = Relu(p) }"
-    with mock.patch("onnxweave.preemption._shortest", return_value=1):
+    with mock.patch("onnxweave.build.preemption._shortest", return_value=1):
         fused = fuse(parse(text, w=normal(64, 128)), tmp_path, matmul="own", preemptible=True)
     assert fused.report["groups"][0]["preemptible"]
 
@@ -95,7 +97,7 @@ def test_a_matrix_kernel_gets_the_form(tmp_path):
 def test_verification_runs_the_finishing_launch(tmp_path, monkeypatch):
     real = preemption.preemptible_form
     monkeypatch.setattr(
-        "onnxweave.build.preemptible_form",
+        "onnxweave.build.kernels.preemptible_form",
         lambda *given: replace(real(*given), finishing_blocks=1),
     )
     with short_kernels_count(), pytest.raises(AssertionError, match="failed a check"):

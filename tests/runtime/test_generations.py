@@ -16,8 +16,8 @@ from benchmarks.launch_count.measure import Request
 from benchmarks.launch_count.standins import environment
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import CUDA_PROVIDER
-from tests.graph.attention_models import GUARDED, UNMASKED, attention
 from tests.helpers import fuse, normal, parse, save
+from tests.passes.attention_models import GUARDED, UNMASKED, attention
 from tests.runtime.generation_cases import counted, launches, loads
 
 pytestmark = pytest.mark.skipif(

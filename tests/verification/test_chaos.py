@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnxweave
-from onnxweave.reporting import failure
+from onnxweave.report.compose import failure
 from onnxweave.verification.compare import FLOAT_TOLERANCE, compare
 from tests.helpers import fuse, normal, parse, published_model, save
 

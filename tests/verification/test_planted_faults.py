@@ -7,9 +7,9 @@ import pytest
 
 import onnxweave
 from benchmarks.faults.__main__ import outcomes, subjects
-from onnxweave import build
-from onnxweave.graph.input_shapes import resolve_inputs
-from onnxweave.graph.workspace import Workspace
+from onnxweave.build import kernels as build
+from onnxweave.model.input_shapes import resolve_inputs
+from onnxweave.model.workspace import Workspace
 from onnxweave.verification.compare import Verdict
 from onnxweave.verification.samples import other_samples, typical_samples
 from tests.helpers import Fused, normal, parse, save
@@ -59,7 +59,7 @@ def test_a_faulty_group_stays_unfused_and_the_report_says_so(
 
 
 def test_a_fault_outside_the_groups_writes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxweave.graph.simplify._NEUTRAL_OPERANDS", {"Add": (1, (1,))})
+    monkeypatch.setattr("onnxweave.passes.simplify._NEUTRAL_OPERANDS", {"Add": (1, (1,))})
     path = save(
         "g (float[4] x) => (float[4] y) <float one = {1}> { a = Add(x, one)  y = Neg(a) }", tmp_path
     )

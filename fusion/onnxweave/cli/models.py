@@ -16,7 +16,7 @@ from onnxweave.cli.tuning import TuningDb
 from onnxweave.options import MATMUL_MODES, STRATEGIES, Options
 from onnxweave.outputs import write_text
 from onnxweave.progress import Progress
-from onnxweave.summary import print_bench, print_report, print_verification, printable
+from onnxweave.report.terminal import print_bench, print_report, print_verification, printable
 
 app = typer.Typer()
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from rich.console import Console
 
 from onnxweave.errors import Error, InvalidInput, Unsupported
-from onnxweave.summary import printable
+from onnxweave.report.terminal import printable
 
 
 def console(stderr: bool = False) -> Console:

@@ -5,18 +5,38 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypedDict
 
 from onnxweave.cuda.stream import Array
-from onnxweave.graph.workspace import Workspace
+from onnxweave.measure.gpu_process import Failed, GpuProcess
 from onnxweave.measure.inputs import store
-from onnxweave.measure.lab import Failed, Lab
 from onnxweave.measure.sessions import Entrant, Mode, model_times
 from onnxweave.measure.timing import Timing
-from onnxweave.report import Bench, BenchRow
+from onnxweave.model.workspace import Workspace
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 
 _PATIENCE_SECONDS = 1800  # TensorRT can take many minutes to build an engine.
+
+
+class BenchRow(TypedDict):
+    model: str  # "original" or "fused".
+    provider: str
+    cuda_graph: bool
+    p50_ms: float | None
+    p99_ms: float | None
+    runs: int
+    problem: str | None  # Why there is no time.
+
+
+class Bench(TypedDict):
+    """Every time in it was measured."""
+
+    gpu: str
+    onnxruntime: str
+    shapes: dict[str, list[int]]
+    tf32: bool  # Whether the provider may round fp32 to TF32, in both models.
+    rows: list[BenchRow]
 
 
 @dataclass(frozen=True)
@@ -29,7 +49,7 @@ class Race:
 
 
 def race(
-    lab: Lab,
+    process: GpuProcess,
     original: Path,
     fused: Path,
     feeds: Mapping[str, Array],
@@ -40,14 +60,14 @@ def race(
     inputs, entrants = store(feeds, workspace), (Entrant(original, False), Entrant(fused, True))
 
     def times(chosen: Sequence[Entrant], mode: Mode) -> list[Timing | str]:
-        rounds = lab.rig.model_rounds
+        rounds = process.setup.model_rounds
         try:
-            found = lab.run(_PATIENCE_SECONDS, model_times, inputs, chosen, mode, rounds)
+            found = process.run(_PATIENCE_SECONDS, model_times, inputs, chosen, mode, rounds)
         except Failed as error:
             found = [str(error)] * len(chosen)
         if all(isinstance(one, Timing) for one in found):
             return found
-        lab.stop()  # A capture that failed can spoil the process, and so the other's time.
+        process.stop()  # A capture that failed can spoil the process, and so the other's time.
         if len(chosen) > 1:
             return [times([entrant], mode)[0] for entrant in chosen]
         return [workspace.tidy(Failed(found[0]))]
@@ -73,9 +93,9 @@ def fused_is_better(races: Iterable[Race]) -> bool | None:
     return any(isinstance(fused, Timing) and fused.beats(original) for original, fused in pairs)
 
 
-def described(races: Sequence[Race], lab: Lab, feeds: Mapping[str, Array]) -> Bench:
+def described(races: Sequence[Race], process: GpuProcess, feeds: Mapping[str, Array]) -> Bench:
     def row(model: str, mode: Mode, result: Timing | str) -> BenchRow:
-        timing = result if isinstance(result, Timing) and lab.rig.is_hardware else None
+        timing = result if isinstance(result, Timing) and process.setup.is_hardware else None
         problem = result if isinstance(result, str) else "this is not a GPU, so it has no times"
         return BenchRow(
             model=model,
@@ -88,7 +108,7 @@ def described(races: Sequence[Race], lab: Lab, feeds: Mapping[str, Array]) -> Be
         )
 
     return Bench(
-        gpu=lab.rig.gpu.name,
+        gpu=process.setup.gpu.name,
         onnxruntime=ort.__version__,
         shapes={name: list(array.shape) for name, array in feeds.items()},
         tf32=all(r.mode.tf32 for r in races),

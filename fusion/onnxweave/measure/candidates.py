@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
-from onnxweave.build import REGISTERS, STRATEGY, Setting
+from onnxweave.build.kernels import REGISTERS, STRATEGY, Setting
 from onnxweave.cuda.driver import Gpu
 from onnxweave.kernels.choices import Choice
 from onnxweave.kernels.region import Region

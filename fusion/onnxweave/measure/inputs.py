@@ -1,4 +1,4 @@
-"""Inputs for timing. They reach the lab as a file, which it reads once for many experiments."""
+"""Inputs for timing. They reach the GPU process as a file, read once for many experiments."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxweave.cuda.stream import Array
-from onnxweave.graph.workspace import Workspace
+from onnxweave.model.workspace import Workspace
 
 _MOST_SETS = 8
 _MOST_BYTES = 256 << 20  # Of all sets. That is more than any GPU's L2 cache.

@@ -1,4 +1,4 @@
-"""Experiments, for the lab, that run programs and time them in CUDA graphs."""
+"""Experiments that run programs and time them in CUDA graphs."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from onnxweave.cuda.stream import Array, Stream
 from onnxweave.errors import Error, Unsupported
 from onnxweave.measure.inputs import rotation
 from onnxweave.measure.programs import BlasStep, Program
-from onnxweave.measure.rig import Rig
 from onnxweave.measure.timing import Timing, in_turn
+from onnxweave.measure.timing_setup import TimingSetup
 from onnxweave.runtime.format import unpack_code
 
 _GRAPH_MICROSECONDS = 500  # Long enough for the events' resolution not to matter.
@@ -22,13 +22,13 @@ _GRAPH_MICROSECONDS = 500  # Long enough for the events' resolution not to matte
 Addresses = Mapping[str, int]
 
 
-def has_blas(rig: Rig) -> bool:
-    return rig.blas() is not None
+def has_blas(setup: TimingSetup) -> bool:
+    return setup.blas() is not None
 
 
-def results_of(rig: Rig, inputs: Path, program: Program) -> list[Array]:
+def results_of(setup: TimingSetup, inputs: Path, program: Program) -> list[Array]:
     """On the stored inputs themselves."""
-    table = _table(rig)
+    table = _table(setup)
     first = table.inputs(inputs)[0]
     with table.stream.scope():
         own, (launches,) = table.bind(program, [first])
@@ -40,9 +40,9 @@ def results_of(rig: Rig, inputs: Path, program: Program) -> list[Array]:
         return [table.stream.download(addresses[b.name], b.shape, b.dtype) for b in program.outputs]
 
 
-def times_of(rig: Rig, inputs: Path, programs: Sequence[Program]) -> list[Timing]:
+def times_of(setup: TimingSetup, inputs: Path, programs: Sequence[Program]) -> list[Timing]:
     """For one run of each. A graph repeats it, going through the sets of inputs."""
-    table = _table(rig)
+    table = _table(setup)
     stream, sets = table.stream, table.inputs(inputs)
 
     def timer(program: Program) -> Callable[[], float]:
@@ -51,14 +51,14 @@ def times_of(rig: Rig, inputs: Path, programs: Sequence[Program]) -> list[Timing
         for launch in runs[0]:  # A library may load its kernels only now, which a capture forbids.
             launch()
         once = stream.timed_graph(runs[0])()
-        repeats = int(min(max(_GRAPH_MICROSECONDS / max(once, 1), len(runs)), rig.most_repeats))
+        repeats = int(min(max(_GRAPH_MICROSECONDS / max(once, 1), len(runs)), setup.most_repeats))
         replay = stream.timed_graph(
             [launch for n in range(repeats) for launch in runs[n % len(runs)]]
         )
         return lambda: replay() / repeats
 
     with stream.scope():
-        return in_turn(list(map(timer, programs)), rig.warm_up, rig.rounds)
+        return in_turn(list(map(timer, programs)), setup.warm_up, setup.rounds)
 
 
 def load_code(stream: Stream, code: bytes, arch: str) -> c_void_p:
@@ -72,9 +72,9 @@ def load_code(stream: Stream, code: bytes, arch: str) -> c_void_p:
 class _Table:
     """What stays on the GPU from one experiment to the next."""
 
-    def __init__(self, rig: Rig) -> None:
-        self._rig, self.stream = rig, Stream(rig.driver())
-        self._blas = Blas(library, self.stream) if (library := rig.blas()) else None
+    def __init__(self, setup: TimingSetup) -> None:
+        self._setup, self.stream = setup, Stream(setup.driver())
+        self._blas = Blas(library, self.stream) if (library := setup.blas()) else None
         self._held = ExitStack()
         self._inputs: dict[Path, list[Addresses]] = {}
 
@@ -82,7 +82,7 @@ class _Table:
         if path not in self._inputs:
             self._held.close()
             self._held.enter_context(self.stream.scope())
-            sets = rotation(path, self._rig.most_repeats)
+            sets = rotation(path, self._setup.most_repeats)
             self._inputs = {
                 path: [{n: self.stream.copy_of(a) for n, a in one.items()} for one in sets]
             }
@@ -93,7 +93,7 @@ class _Table:
     ) -> tuple[Addresses, list[list[Callable[[], None]]]]:
         """The program's own buffers, and its launches for each set of inputs."""
         own = {buffer.name: self.stream.allocate(buffer.size) for buffer in program.buffers}
-        load = functools.cache(lambda code: load_code(self.stream, code, self._rig.gpu.arch))
+        load = functools.cache(lambda code: load_code(self.stream, code, self._setup.gpu.arch))
 
         def launches(addresses: Addresses) -> Iterator[Callable[[], None]]:
             for step in program.steps:

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 import onnx
 from onnx import helper
 
+from onnxweave.analysis.weights import is_weight
+from onnxweave.build.inject import Call, isolate
 from onnxweave.cuda.stream import Array
-from onnxweave.graph import protos
-from onnxweave.graph.inject import Call, isolate
-from onnxweave.graph.weights import is_weight
+from onnxweave.measure.gpu_process import Failed
 from onnxweave.measure.inputs import store
-from onnxweave.measure.lab import Failed
 from onnxweave.measure.programs import BlasStep
 from onnxweave.measure.sessions import Entrant, Mode, model_times
 from onnxweave.measure.timing import Timing
 from onnxweave.measure.trials import Trial
 from onnxweave.measure.unfused import unfused_program
+from onnxweave.model import protos
 from onnxweave.runtime.ort import ort
 
 _RUN_MICROSECONDS = 1000  # So that the 10 us or so which a run costs the host hardly count.
@@ -42,7 +42,7 @@ def rival_for(has_cuda_provider: bool, has_blas: bool) -> Rival:
 
 
 def _against_unfused(trial: Trial, call: Call, microseconds: float) -> list[Timing]:
-    facts, arch = trial.prepared.facts, trial.lab.rig.gpu.arch
+    facts, arch = trial.prepared.facts, trial.process.setup.gpu.arch
     rival = unfused_program(trial.site, trial.inputs, facts, arch)
     trial.check(rival, tf32=any(isinstance(step, BlasStep) for step in rival.steps))
     return trial.times(trial.program(call), rival)
@@ -50,20 +50,22 @@ def _against_unfused(trial: Trial, call: Call, microseconds: float) -> list[Timi
 
 def _against_ort(trial: Trial, call: Call, microseconds: float) -> list[Timing]:
     """One model runs with our library and without it, when ORT optimises the functions' bodies."""
-    rig, size = trial.lab.rig, sum(array.nbytes for array in trial.inputs.values())
+    setup, size = trial.process.setup, sum(array.nbytes for array in trial.inputs.values())
     copies = min(_RUN_MICROSECONDS / max(microseconds, 1), _MOST_BYTES / (size or 1))
-    copies = max(min(int(copies), rig.most_repeats), 1)
+    copies = max(min(int(copies), setup.most_repeats), 1)
     model, feeds = _side_by_side(trial, call, copies)
     path, inputs = trial.workspace.write(model), store(feeds, trial.workspace)
     entrants = Entrant(path, True), Entrant(path, False)
     try:
         for mode in (Mode(cuda_graph=True), Mode(cuda_graph=False)):
-            found = trial.lab.run(_SESSION_SECONDS, model_times, inputs, entrants, mode, rig.rounds)
+            found = trial.process.run(
+                _SESSION_SECONDS, model_times, inputs, entrants, mode, setup.rounds
+            )
             if len(timings := [one for one in found if isinstance(one, Timing)]) == len(found):
                 return [
                     replace(t, median=t.median / copies, spread=t.spread / copies) for t in timings
                 ]
-            trial.lab.stop()  # A capture that failed can spoil the process.
+            trial.process.stop()  # A capture that failed can spoil the process.
     finally:
         inputs.unlink()
     raise Failed(next(problem for problem in found if isinstance(problem, str)))

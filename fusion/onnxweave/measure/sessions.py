@@ -1,4 +1,4 @@
-"""Experiments, for the lab, that time models in ONNX Runtime with their tensors on the GPU."""
+"""Experiments that time models in ONNX Runtime with their tensors on the GPU."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ import onnx
 
 from onnxweave.cuda.libraries import load_libraries
 from onnxweave.cuda.stream import Array
-from onnxweave.graph.precision import uses_types
-from onnxweave.graph.protos import all_nodes
 from onnxweave.measure.inputs import rotation
-from onnxweave.measure.rig import Rig
 from onnxweave.measure.timing import Timing, in_turn
+from onnxweave.measure.timing_setup import TimingSetup
+from onnxweave.model.precision import uses_types
+from onnxweave.model.protos import all_nodes
 from onnxweave.runtime.library import library_path
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import CUDA_PROVIDER, provider_obstacle
@@ -41,26 +41,26 @@ class Entrant:
     runs_our_kernels: bool
 
 
-def obstacle_to(rig: Rig, provider: str) -> str:
+def obstacle_to(setup: TimingSetup, provider: str) -> str:
     return provider_obstacle(provider)
 
 
 def model_times(
-    rig: Rig, inputs: Path, entrants: Sequence[Entrant], mode: Mode, rounds: int
+    setup: TimingSetup, inputs: Path, entrants: Sequence[Entrant], mode: Mode, rounds: int
 ) -> list[Timing | str]:
     """For each, the time of one inference, or why it has none."""
     load_libraries()
-    sets = rotation(inputs, rig.most_repeats)
+    sets = rotation(inputs, setup.most_repeats)
     timers: dict[int, Callable[[], float]] = {}
     results: dict[int, Timing | str] = {}
     for number, entrant in enumerate(entrants):
         try:
-            timers[number] = _timer(rig, _open(entrant, mode), sets, mode.cuda_graph)
+            timers[number] = _timer(setup, _open(entrant, mode), sets, mode.cuda_graph)
         except Exception as error:  # ORT's errors share no narrower base.
             results[number] = str(error).strip() or repr(error)
     each_round = sum(timer() for timer in timers.values()) / 1e6
     rounds = min(rounds, max(int(_MOST_SECONDS / max(each_round, 1e-6)), _LEAST_ROUNDS))
-    warm_up = max(rig.warm_up, rounds // 10)
+    warm_up = max(setup.warm_up, rounds // 10)
     results.update(zip(timers, in_turn(list(timers.values()), warm_up, rounds), strict=True))
     return [results[number] for number in range(len(entrants))]
 
@@ -95,7 +95,10 @@ def tensorrt_options(path: Path, mode: Mode) -> dict[str, str]:
 
 
 def _timer(
-    rig: Rig, session: ort.InferenceSession, sets: Sequence[Mapping[str, Array]], is_graph: bool
+    setup: TimingSetup,
+    session: ort.InferenceSession,
+    sets: Sequence[Mapping[str, Array]],
+    is_graph: bool,
 ) -> Callable[[], float]:
     """Inputs change in place between runs, because a graph holds their addresses."""
     binding = session.io_binding()
@@ -117,7 +120,7 @@ def _timer(
         run()
     if not is_graph:
         bind_outputs()
-    timed, upcoming = rig.stopwatch(run), itertools.cycle(sets)
+    timed, upcoming = setup.stopwatch(run), itertools.cycle(sets)
 
     def timer() -> float:
         for name, array in next(upcoming).items():

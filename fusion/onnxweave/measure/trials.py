@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from onnxweave.build.inject import Call, isolate
 from onnxweave.cuda.stream import Array
-from onnxweave.graph.inject import Call, isolate
-from onnxweave.graph.prepare import Prepared
-from onnxweave.graph.regions import Site
-from onnxweave.graph.workspace import Workspace
 from onnxweave.kernels.matrix.precision import uses_tf32
+from onnxweave.measure.gpu_process import Failed, GpuProcess
 from onnxweave.measure.inputs import store
-from onnxweave.measure.lab import Failed, Lab
 from onnxweave.measure.programs import Program, ProgramWriter
 from onnxweave.measure.replay import results_of, times_of
 from onnxweave.measure.timing import Timing
+from onnxweave.model.workspace import Workspace
+from onnxweave.passes.prepare import Prepared
+from onnxweave.planner.regions import Site
 from onnxweave.runtime.plan import LaunchPlan
 from onnxweave.verification.groups import made_up_inputs
 from onnxweave.verification.intermediates import real_inputs, with_weights
@@ -33,9 +33,19 @@ class Trial:
     """It holds its inputs, weights among them, only until `rest`."""
 
     def __init__(
-        self, call: Call, inputs: Sequence[Any], prepared: Prepared, lab: Lab, workspace: Workspace
+        self,
+        call: Call,
+        inputs: Sequence[Any],
+        prepared: Prepared,
+        process: GpuProcess,
+        workspace: Workspace,
     ) -> None:
-        self.site, self.prepared, self.lab, self.workspace = call.site, prepared, lab, workspace
+        self.site, self.prepared, self.process, self.workspace = (
+            call.site,
+            prepared,
+            process,
+            workspace,
+        )
         self._call, self._given = call, inputs
         self._model = isolate(prepared.proto, call, prepared.facts)
 
@@ -60,7 +70,9 @@ class Trial:
     def check(self, program: Program, tf32: bool = False) -> None:
         """Raises unless it computes what the group's operators do."""
         expected = self._expected
-        found = self.lab.run(self.lab.rig.patience_seconds, results_of, self._file, program)
+        found = self.process.run(
+            self.process.setup.patience_seconds, results_of, self._file, program
+        )
         # The reference runs bf16 as fp32.
         actual = [a.astype(np.float32) if a.dtype.name == "bfloat16" else a for a in found]
         reference = Reference(self._model, self.workspace, True) if tf32 else self._reference
@@ -69,8 +81,8 @@ class Trial:
             raise Failed(verdict.problem)
 
     def times(self, *programs: Program) -> list[Timing]:
-        seconds = self.lab.rig.patience_seconds * len(programs)
-        return self.lab.run(seconds, times_of, self._file, programs)
+        seconds = self.process.setup.patience_seconds * len(programs)
+        return self.process.run(seconds, times_of, self._file, programs)
 
     def rest(self) -> None:
         if "_file" in vars(self):
@@ -96,7 +108,11 @@ class Trial:
 
 
 def trials_of(
-    sites: Iterable[Site], prepared: Prepared, feeds: Feeds | None, lab: Lab, workspace: Workspace
+    sites: Iterable[Site],
+    prepared: Prepared,
+    feeds: Feeds | None,
+    process: GpuProcess,
+    workspace: Workspace,
 ) -> Iterator[Trial]:
     """With the inputs that each gets from `feeds`, or else with generated ones."""
     calls = [Call(str(n), site, b"\0", LaunchPlan((), (), ())) for n, site in enumerate(sites)]
@@ -106,4 +122,4 @@ def trials_of(
             real = {c.name: x for c, x in real_inputs(prepared.proto, calls, feeds, workspace)}
     for call in calls:
         inputs = real.get(call.name) or made_up_inputs(call, prepared.facts)
-        yield Trial(call, inputs, prepared, lab, workspace)
+        yield Trial(call, inputs, prepared, process, workspace)

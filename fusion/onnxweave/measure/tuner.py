@@ -8,21 +8,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from onnxweave import build
+from onnxweave.build import kernels as build
+from onnxweave.build.inject import Call
 from onnxweave.cuda.driver import raise_if_gpu_failed
 from onnxweave.errors import Error
-from onnxweave.graph.inject import Call
-from onnxweave.graph.prepare import Prepared
-from onnxweave.graph.regions import Site
-from onnxweave.graph.workspace import Workspace
 from onnxweave.measure.candidates import Candidates
-from onnxweave.measure.knowledge import Knowledge
-from onnxweave.measure.lab import Lab
+from onnxweave.measure.gpu_process import GpuProcess
+from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.programs import Program
 from onnxweave.measure.rivals import Rival
 from onnxweave.measure.timing import Timing
 from onnxweave.measure.trials import Trial, trials_of
+from onnxweave.model.workspace import Workspace
 from onnxweave.options import Options
+from onnxweave.passes.prepare import Prepared
+from onnxweave.planner.regions import Site
 from onnxweave.progress import Stages
 from onnxweave.tuning import search
 from onnxweave.tuning.records import Record
@@ -49,12 +49,17 @@ class _Entry:
 
 
 class Tuner:
-    """What it finds goes into `knowledge`."""
+    """What it finds goes into `measurements`."""
 
     def __init__(
-        self, lab: Lab, rival: Rival, knowledge: Knowledge, options: Options, workspace: Workspace
+        self,
+        process: GpuProcess,
+        rival: Rival,
+        measurements: Measurements,
+        options: Options,
+        workspace: Workspace,
     ) -> None:
-        self.lab, self.rival, self._knowledge = lab, rival, knowledge
+        self.process, self.rival, self._measurements = process, rival, measurements
         self._options, self._workspace = options, workspace
         self._seconds_left = float(options.tune_seconds)
         self._seen: set[str] = set()
@@ -65,7 +70,7 @@ class Tuner:
         """Returns the fault of each group whose default kernel does not work."""
         counts = Counter(site.kind for site in sites.values())
         new = {site.kind: site for site in reversed([*sites.values()]) if self._is_new(site)}
-        trials = trials_of(new.values(), prepared, feeds, self.lab, self._workspace)
+        trials = trials_of(new.values(), prepared, feeds, self.process, self._workspace)
         entries, faults = [], {}
         for trial in stage.each(trials, 10 * len(new)):
             try:
@@ -83,13 +88,13 @@ class Tuner:
         entries.sort(key=lambda entry: -entry.weight)
         for number, entry in enumerate(stage.each(entries, len(entries))):
             share = entry.weight / (sum(other.weight for other in entries[number:]) or 1)
-            self._knowledge.add(self._settle(entry, share * (self._seconds_left - kept)))
+            self._measurements.add(self._settle(entry, share * (self._seconds_left - kept)))
             entry.trial.rest()
         return {name: faults[site.kind] for name, site in sites.items() if site.kind in faults}
 
     def _is_new(self, site: Site) -> bool:
         """An earlier job's record serves, unless it had less time or no time of this rival."""
-        record = self._knowledge.find(site)
+        record = self._measurements.find(site)
         return site.kind not in self._seen and not (
             record
             and (record.rival, record.wins is None) == (self.rival.name, False)
@@ -112,8 +117,8 @@ class Tuner:
         except Error as error:
             name, wins = f"none could be timed: {self._workspace.tidy(error)}", None
         return Record(
-            **self._knowledge.heading(trial.site),
-            is_hardware=self.lab.rig.is_hardware,
+            **self._measurements.heading(trial.site),
+            is_hardware=self.process.setup.is_hardware,
             setting=dict(setting),
             tried=tried,
             tune_seconds=self._options.tune_seconds,
@@ -146,7 +151,7 @@ class Tuner:
 
         if seconds <= 0:
             return {}, tried
-        candidates = Candidates(trial.site.region, self._options.strategy, self.lab.rig.gpu)
+        candidates = Candidates(trial.site.region, self._options.strategy, self.process.setup.gpu)
         best = search(
             candidates.settings,
             ratio,
@@ -174,7 +179,7 @@ class Tuner:
 
     def _call(self, trial: Trial, setting: build.Setting) -> Call:
         return build.typical_call(
-            trial.site, setting, self._options.strategy, self.lab.rig.gpu.arch
+            trial.site, setting, self._options.strategy, self.process.setup.gpu.arch
         )
 
     @contextmanager

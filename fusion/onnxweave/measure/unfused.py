@@ -10,16 +10,16 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxweave import build
+from onnxweave.analysis.facts import Facts
+from onnxweave.build import kernels as build
+from onnxweave.build.inject import Call
 from onnxweave.cuda.blas import Gemm
 from onnxweave.cuda.stream import Array
 from onnxweave.errors import Unsupported
-from onnxweave.graph.facts import Facts
-from onnxweave.graph.inject import Call
-from onnxweave.graph.plan import Group
-from onnxweave.graph.regions import Site, lift
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.measure.programs import Buffer, Program, ProgramWriter
+from onnxweave.planner.groups import Group
+from onnxweave.planner.regions import Site, lift
 
 
 def unfused_program(site: Site, inputs: Mapping[str, Array], facts: Facts, arch: str) -> Program:

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxweave.graph import protos
-from onnxweave.graph.precision import widened
-from onnxweave.graph.workspace import Workspace
+from onnxweave.model import protos
+from onnxweave.model.precision import widened
+from onnxweave.model.workspace import Workspace
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import Feeds
 from onnxweave.verification.tolerances import HALVES

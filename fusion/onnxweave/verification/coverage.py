@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxweave.analysis.weights import read_tensor
 from onnxweave.errors import InvalidInput
-from onnxweave.graph.forecast import foreign_nodes
-from onnxweave.graph.input_shapes import Inputs
-from onnxweave.graph.save import is_ours
-from onnxweave.graph.weights import read_tensor
-from onnxweave.graph.workspace import Workspace, data_bytes
+from onnxweave.forecast.optimiser import foreign_nodes
+from onnxweave.model.input_shapes import Inputs
+from onnxweave.model.save import is_ours
+from onnxweave.model.workspace import Workspace, data_bytes
 from onnxweave.runtime.format import DOMAIN
 from onnxweave.verification import samples as generated
 from onnxweave.verification.compare import shows_something

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxweave.graph.dependences import operator_name, subgraphs, values_read
+from onnxweave.analysis.dependences import operator_name, subgraphs, values_read
 from onnxweave.verification.tolerances import rounded_values
 
 Branch = tuple[str, bool]  # An If by its first output, and the value of its condition.

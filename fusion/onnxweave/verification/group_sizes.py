@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from onnxweave import sizes
-from onnxweave.graph.facts import Facts
-from onnxweave.graph.inject import Call
+from onnxweave.analysis.facts import Facts
+from onnxweave.build.inject import Call
 from onnxweave.sizes import Expr, Size
 from onnxweave.verification.samples import Feeds
 

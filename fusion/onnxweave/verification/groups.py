@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxweave.graph.facts import Facts
-from onnxweave.graph.inject import Call, isolate
-from onnxweave.graph.workspace import Workspace
+from onnxweave.analysis.facts import Facts
+from onnxweave.build.inject import Call, isolate
 from onnxweave.kernels.matrix.precision import uses_tf32
-from onnxweave.report import Comparison
+from onnxweave.model.workspace import Workspace
 from onnxweave.runtime.flags import LEAVE_WITHOUT_WAITING, RUN
 from onnxweave.runtime.plan import Launch
 from onnxweave.verification.compare import Verdict, shows_something
 from onnxweave.verification.coverage import Sample
 from onnxweave.verification.group_sizes import at_other_sizes
 from onnxweave.verification.intermediates import real_inputs, with_weights
+from onnxweave.verification.records import Comparison
 from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner
 from onnxweave.verification.samples import Feeds, random_array

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxweave.graph import protos
-from onnxweave.graph.bodies import scanned_axes
-from onnxweave.graph.inject import Call
-from onnxweave.graph.weights import is_weight, read_weight
-from onnxweave.graph.workspace import Workspace
+from onnxweave.analysis.bodies import scanned_axes
+from onnxweave.analysis.weights import is_weight, read_weight
+from onnxweave.build.inject import Call
+from onnxweave.model import protos
+from onnxweave.model.workspace import Workspace
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import Feeds
 

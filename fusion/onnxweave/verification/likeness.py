@@ -14,8 +14,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxweave.graph.dependences import all_nodes, operator_name
-from onnxweave.graph.weights import read_tensor
+from onnxweave.analysis.dependences import all_nodes, operator_name
+from onnxweave.analysis.weights import read_tensor
 from onnxweave.verification.goals import Condition, Goal
 from onnxweave.verification.samples import Feeds
 from onnxweave.verification.search import Probed

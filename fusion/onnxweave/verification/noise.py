@@ -12,9 +12,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from onnxweave.graph import protos
-from onnxweave.graph.weights import read_tensor
-from onnxweave.graph.workspace import Workspace
+from onnxweave.analysis.weights import read_tensor
+from onnxweave.model import protos
+from onnxweave.model.workspace import Workspace
 from onnxweave.verification.compare import HUGE
 from onnxweave.verification.samples import Feeds
 

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from onnxweave.graph import protos
+from onnxweave.model import protos
 from onnxweave.verification.goals import Branch, Condition, Goal
 
 _FLOAT = onnx.TensorProto.FLOAT

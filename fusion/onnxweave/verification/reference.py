@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxweave.graph import protos
-from onnxweave.graph.normalise import normalise
-from onnxweave.graph.workspace import Workspace
-from onnxweave.report import Comparison
+from onnxweave.model import protos
+from onnxweave.model.normalise import normalise
+from onnxweave.model.workspace import Workspace
 from onnxweave.verification.approximations import with_other_approximations
 from onnxweave.verification.compare import HALF_TOLERANCE, Verdict, compare, differs_in_kind
 from onnxweave.verification.goals import compared_with
 from onnxweave.verification.noise import nudged_feeds, nudged_models
+from onnxweave.verification.records import Comparison
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import Feeds
 from onnxweave.verification.tolerances import tolerances

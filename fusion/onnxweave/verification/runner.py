@@ -19,12 +19,12 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
+from onnxweave.analysis.dependences import RANDOM_OPERATORS
 from onnxweave.cuda.driver import raise_if_gpu_failed
 from onnxweave.errors import Error, InvalidInput
-from onnxweave.graph import protos
-from onnxweave.graph.dependences import RANDOM_OPERATORS
-from onnxweave.graph.precision import widened_around_calls, widened_with_rounding
-from onnxweave.graph.workspace import Workspace, data_bytes
+from onnxweave.model import protos
+from onnxweave.model.precision import widened_around_calls, widened_with_rounding
+from onnxweave.model.workspace import Workspace, data_bytes
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import device_session
 from onnxweave.verification.samples import Feeds

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxweave.graph.input_shapes import Inputs, Shapes, is_dynamic
+from onnxweave.model.input_shapes import Inputs, Shapes, is_dynamic
 
 Feeds = dict[str, NDArray[Any]]
 _Axis = tuple[str, int]

@@ -12,10 +12,10 @@ from typing import Any
 
 import onnx
 
-from onnxweave.graph import protos
-from onnxweave.graph.normalise import freeze_inputs, normalise
-from onnxweave.graph.simplify import simplify
-from onnxweave.graph.workspace import Workspace, data_bytes
+from onnxweave.model import protos
+from onnxweave.model.normalise import freeze_inputs, normalise
+from onnxweave.model.workspace import Workspace, data_bytes
+from onnxweave.passes.simplify import simplify
 from onnxweave.verification import variations
 from onnxweave.verification.compare import shows_something
 from onnxweave.verification.goals import Branch, Goal, Goals

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
-from onnxweave.graph.dependences import all_nodes, subgraphs
-from onnxweave.graph.normalise import normalise
-from onnxweave.graph.precision import uses_types
-from onnxweave.graph.workspace import Workspace
+from onnxweave.analysis.dependences import all_nodes, subgraphs
+from onnxweave.model.normalise import normalise
+from onnxweave.model.precision import uses_types
+from onnxweave.model.workspace import Workspace
 from onnxweave.verification.compare import FLOAT_TOLERANCE, HALF_TOLERANCE
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)

@@ -9,12 +9,12 @@ from typing import Any
 import onnx
 
 from onnxweave.errors import InvalidInput
-from onnxweave.graph.input_shapes import Inputs
-from onnxweave.graph.workspace import Workspace
-from onnxweave.report import Comparison, Verification
+from onnxweave.model.input_shapes import Inputs
+from onnxweave.model.workspace import Workspace
 from onnxweave.verification.compare import ALL_NOISE, Verdict
 from onnxweave.verification.coverage import Sample, Sampler, too_long
 from onnxweave.verification.probes import has_branches, with_branches
+from onnxweave.verification.records import Comparison, Verification
 from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner, TooLong
 from onnxweave.verification.samples import PLAIN

@@ -9,17 +9,17 @@ import onnx_ir as ir
 
 import onnxweave
 from onnxweave import sizes
+from onnxweave.analysis.facts import Facts
 from onnxweave.cuda.nvrtc import compile_ptx
-from onnxweave.graph.facts import Facts
-from onnxweave.graph.matrix.policy import Policy
-from onnxweave.graph.plan import plan
-from onnxweave.graph.regions import lift
-from onnxweave.graph.simplify import simplify
 from onnxweave.kernels.generate import ENTRY
 from onnxweave.kernels.lower import scratch_bytes
 from onnxweave.kernels.matrix.target import Target
 from onnxweave.kernels.settings import tuned
 from onnxweave.kernels.variants import variants
+from onnxweave.passes.simplify import simplify
+from onnxweave.planner.groups import plan
+from onnxweave.planner.policy import Policy
+from onnxweave.planner.regions import lift
 from tests.helpers import parse, stock
 
 # Rounding errors of half a unit in the last place, in the operands and in the result.

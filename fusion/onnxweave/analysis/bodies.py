@@ -1,0 +1,52 @@
+"""The types that pass into and out of the bodies of If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxweave.analysis.contrib_shapes import Partial
+from onnxweave.analysis.dependences import operator_name, subgraphs
+from onnxweave.analysis.opaque_shapes import declared
+from onnxweave.kernels.loops import TensorType
+
+Types = Mapping[ir.Value, TensorType]
+
+
+def first_inputs(node: ir.Node, body: ir.Graph, types: Types) -> list[TensorType | None]:
+    """The type of each of the body's inputs when it first runs."""
+    kinds = [None if value is None else types.get(value) for value in node.inputs]
+    if len(kinds) != len(body.inputs) or operator_name(node) not in ("Loop", "Scan"):
+        return [None] * len(body.inputs)
+    count = node.attributes.get_int("num_scan_inputs")
+    axes = scanned_axes(len(kinds), count, node.attributes.get_ints("scan_input_axes"))
+    for position, axis in axes.items():
+        if kind := kinds[position]:
+            rest = (size for n, size in enumerate(kind.shape) if n != axis % len(kind.shape))
+            kinds[position] = TensorType(kind.dtype, tuple(rest))
+    return kinds
+
+
+def scanned_axes(inputs: int, scanned: int | None, axes: Sequence[int] | None) -> dict[int, int]:
+    """By position, the inputs that a Scan feeds to its body a slice at a time."""
+    return dict(enumerate(axes or [0] * scanned, inputs - scanned)) if scanned else {}
+
+
+def lasting_type(node: ir.Node, value: ir.Value, first: TensorType | None) -> Partial | None:
+    """What holds for a body's input on every pass. Only a Loop lets its shape change."""
+    return (first.dtype, first.shape) if first and node.op_type == "Scan" else declared(value)
+
+
+def joined_outputs(node: ir.Node, types: Types) -> list[Partial | None]:
+    """What the branches of an If agree on."""
+    if operator_name(node) != "If":
+        return [None] * len(node.outputs)
+
+    def joined(a: TensorType | None = None, b: TensorType | None = None) -> Partial | None:
+        if a is None or b is None or (a.dtype, len(a.shape)) != (b.dtype, len(b.shape)):
+            return None
+        return a.dtype, [x if x == y else None for x, y in zip(a.shape, b.shape, strict=True)]
+
+    results = [dict(enumerate(map(types.get, body.outputs))) for body in subgraphs(node)]
+    return [joined(*(kinds.get(n) for kinds in results)) for n in range(len(node.outputs))]

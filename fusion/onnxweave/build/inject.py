@@ -1,0 +1,211 @@
+"""Replaces each group with a call to a function whose body holds the group's nodes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper, numpy_helper
+
+from onnxweave import sizes
+from onnxweave.analysis.facts import Facts
+from onnxweave.analysis.opaque_shapes import schema_of
+from onnxweave.model import protos
+from onnxweave.model.normalise import FUNCTIONS_IR_VERSION, Names
+from onnxweave.planner.regions import Site
+from onnxweave.planner.waves import size_nodes
+from onnxweave.runtime.format import DOMAIN, DOMAIN_VERSION, call_attributes, function_name
+from onnxweave.runtime.ort import ort
+from onnxweave.runtime.plan import LaunchPlan
+from onnxweave.sizes import Size
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    site: Site
+    code: bytes
+    plan: LaunchPlan
+
+
+def inject(model: onnx.ModelProto, calls: Sequence[Call], facts: Facts) -> onnx.ModelProto:
+    """A copy of `model` with `calls` in place of their groups."""
+    model = protos.copy(model)
+    if not calls:
+        return model
+    injector = _Injector(model, facts)
+    by_last_node = {call.site.group.nodes[-1].name: call for call in calls}
+    for graph in protos.innermost_first(model):
+        injector.enter(graph)
+        _replace_groups(graph, [c for n in graph.node if (c := by_last_node.get(n.name))], injector)
+    return model
+
+
+def _replace_groups(graph: onnx.GraphProto, calls: Sequence[Call], injector: _Injector) -> None:
+    last_nodes = {call.site.group.nodes[-1].name: injector.node(call) for call in calls}
+    replaced = {node.name for call in calls for node in call.site.group.nodes} - set(last_nodes)
+    declared = {value.name: value for value in (*graph.value_info, *graph.output)}
+    for value in (value for call in calls for value in call.site.outputs):
+        info = declared.get(str(value.name)) or graph.value_info.add()
+        if not info.type.tensor_type.HasField("shape"):
+            info.CopyFrom(injector.value_info(value))
+    protos.set_nodes(
+        graph, [last_nodes.get(n.name, n) for n in graph.node if n.name not in replaced]
+    )
+
+
+def isolate(model: onnx.ModelProto, call: Call, facts: Facts) -> onnx.ModelProto:
+    """A model of this one call, with inputs x0, x1... and outputs y0, y1..."""
+    alone = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    graph, node = alone.graph, _Injector(alone, facts).node(call)
+    graph.name = node.name = "call"
+    for field, values, prefix in (
+        (graph.input, call.site.inputs, "x"),
+        (graph.output, call.site.outputs, "y"),
+    ):
+        for number, kind in enumerate(facts.types[value] for value in values):
+            shape = [extent if isinstance(extent, int) else None for extent in kind.shape]
+            field.append(helper.make_tensor_value_info(f"{prefix}{number}", kind.dtype, shape))
+    node.input[2:] = [value.name for value in graph.input]
+    node.output[:] = [value.name for value in graph.output]
+    graph.node.append(node)
+    return alone
+
+
+class _Injector:
+    """Adds to a model what calls need. Equal calls share their function and their code."""
+
+    def __init__(self, model: onnx.ModelProto, facts: Facts) -> None:
+        self._model, self._facts = model, facts
+        self._names = Names(
+            name
+            for graph in protos.all_graphs(model)
+            for name in (
+                *(value.name for value in (*graph.input, *graph.output)),
+                *(tensor.name for tensor in graph.initializer),
+                *(output for node in graph.node for output in node.output),
+            )
+        )
+        self._functions: dict[tuple[bytes, bytes], str] = {}
+        self._model_inputs = {value.name for value in model.graph.input}
+        self._labels: dict[Size, str] = {}
+        self._opsets = [opset for opset in model.opset_import if opset.domain != DOMAIN]
+        model.ir_version = max(model.ir_version, FUNCTIONS_IR_VERSION)
+        model.opset_import.append(helper.make_opsetid(DOMAIN, DOMAIN_VERSION))
+        self.enter(model.graph)
+
+    def enter(self, graph: onnx.GraphProto) -> None:
+        """Each body holds its own code: ORT shows an op only the constants of its own graph."""
+        self._graph = graph
+        self._constants: dict[bytes, str] = {}
+
+    def node(self, call: Call) -> onnx.NodeProto:
+        code = self._initializer("onnxweave_code", np.frombuffer(call.code, np.uint8))
+        dims = self._initializer("onnxweave_dims", np.zeros(1, np.int64))
+        attributes = call_attributes(call.plan, call.code)
+        function = _function(call, self._facts, self._opsets)
+        function.attribute.extend(attributes)
+        key = function.SerializeToString(), call.code
+        if key not in self._functions:
+            function.name = self._functions[key] = function_name(len(self._functions))
+            self._model.functions.append(function)
+        return helper.make_node(
+            self._functions[key],
+            [code, dims, *(str(value.name) for value in call.site.inputs)],
+            [str(value.name) for value in call.site.outputs],
+            call.name,
+            None,
+            DOMAIN,
+            None,
+            **attributes,
+        )
+
+    def value_info(self, value: ir.Value) -> onnx.ValueInfoProto:
+        """ORT cannot infer through a call, and needs the shapes for its rewrites further on."""
+        kind = self._facts.types[value]
+        return helper.make_tensor_value_info(
+            str(value.name), kind.dtype, list(map(self._label, kind.shape))
+        )
+
+    def _label(self, size: Size) -> int | str:
+        """Two dimensions get one name only if they are equal: ORT reuses buffers by these names."""
+        if isinstance(size, int):
+            return size
+        if sizes.as_atom(size) and size in self._facts.origins:
+            source, axis = self._facts.origins[size]
+            if source.name in self._model_inputs and source.shape is not None:
+                given = source.shape[axis]
+                if isinstance(given, ir.SymbolicDim) and given.value:
+                    return str(given.value)
+        return self._labels.setdefault(size, f"onnxweave_size_{len(self._labels)}")
+
+    def _initializer(self, wish: str, array: np.ndarray) -> str:
+        if (key := array.tobytes()) not in self._constants:
+            self._constants[key] = name = self._names.fresh(wish)
+            self._graph.initializer.append(numpy_helper.from_array(array, name))
+        return self._constants[key]
+
+
+def _function(
+    call: Call, facts: Facts, opsets: Sequence[onnx.OperatorSetIdProto]
+) -> onnx.FunctionProto:
+    names = {value: f"x{number}" for number, value in enumerate(call.site.inputs)}
+    inputs = list(names.values())
+    nodes = dict.fromkeys(
+        n for node in call.site.group.nodes for n in (*size_nodes(node, facts), node)
+    )
+    body = [proto for node in nodes for proto in _body_nodes(node, names, facts)]
+    outputs = [names[value] for value in call.site.outputs]
+    return helper.make_function(DOMAIN, "", ["code", "dims", *inputs], outputs, body, opsets)
+
+
+def _body_nodes(
+    node: ir.Node, names: dict[ir.Value, str], facts: Facts
+) -> Iterator[onnx.NodeProto]:
+    """The node under `names`, which it extends, after a Constant for each input that is one."""
+    for value in node.inputs:
+        if value is not None and value not in names:
+            contents = facts.contents(value)
+            assert contents is not None, "anything else is an input of the call"
+            names[value] = f"c{len(names)}"
+            yield from _constant(names[value], contents, facts.opsets[""])
+    for value in node.outputs:
+        names[value] = f"v{len(names)}"
+    inputs = ["" if value is None else names[value] for value in node.inputs]
+    outputs = [names[value] if value.name else "" for value in node.outputs]
+    proto = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
+    proto.attribute.extend(
+        ir.serde.serialize_attribute(a) for _, a in sorted(node.attributes.items())
+    )
+    # ORT does not fill in the defaults of a node in a body, and crashes for want of some.
+    defaults = _defaults(node.op_type, node.domain, facts.opsets.get(node.domain, 1))
+    proto.attribute.extend(a for a in defaults if a.name not in node.attributes)
+    yield proto
+
+
+@functools.cache
+def _defaults(op_type: str, domain: str, opset: int) -> list[onnx.AttributeProto]:
+    if schema := schema_of(op_type, domain, opset):
+        found = [attribute.default_value for attribute in schema.attributes.values()]
+    else:  # One of ORT's own, each of which has one version.
+        found = [
+            onnx.AttributeProto.FromString(attribute._default_value)
+            for own in ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+            if (own.name, own.domain, own.since_version) == (op_type, domain, 1)
+            for attribute in own.attributes.values()
+        ]
+    return sorted((a for a in found if a.name), key=lambda attribute: attribute.name)
+
+
+def _constant(name: str, contents: np.ndarray, opset: int) -> Iterator[onnx.NodeProto]:
+    tensor = numpy_helper.from_array(contents)
+    if opset < 9 and contents.dtype.kind != "f":  # Constant had only the floating-point types.
+        wide = numpy_helper.from_array(contents.astype(np.float64))
+        yield helper.make_node("Constant", [], [f"{name}_double"], value=wide)
+        yield helper.make_node("Cast", [f"{name}_double"], [name], to=tensor.data_type)
+    else:
+        yield helper.make_node("Constant", [], [name], value=tensor)

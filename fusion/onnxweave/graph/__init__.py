@@ -1,1 +1,0 @@
-"""ONNX in and out: load, prepare, dependences, plan, inject."""

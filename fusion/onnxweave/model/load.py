@@ -1,0 +1,134 @@
+"""Reading a model file, and naming what is wrong with one that is not."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo
+
+from onnxweave.errors import InvalidInput, Unsupported
+from onnxweave.model import protos
+from onnxweave.model.workspace import Workspace, data_bytes, external_path
+
+PROTOBUF_LIMIT = 2**31 - 1
+
+# What people give by mistake: where its signature is, the signature, and what to say.
+_OTHER_FORMATS = (
+    (0, b"version https://git-lfs", "a Git LFS pointer: fetch the model with `git lfs pull`"),
+    (0, b"<!doctype html", "a web page: download the raw file, not the page about it"),
+    (0, b"<html", "a web page: download the raw file, not the page about it"),
+    (0, b"pk\x03\x04", "a zip archive or a PyTorch checkpoint: unpack it, or export it to ONNX"),
+    (0, b"\x1f\x8b", "compressed with gzip: unpack it"),
+    (0, b"\x80\x02", "a PyTorch checkpoint or another pickle: export it to ONNX"),
+    (0, b"gguf", "a GGUF file: export the model to ONNX"),
+    (0, b"\x89hdf", "an HDF5 or Keras file: export the model to ONNX"),
+    (4, b"ortm", "in ONNX Runtime's .ort format: give the .onnx file that it was made from"),
+    (4, b"tfl3", "a TensorFlow Lite file: export the model to ONNX"),
+    (7, b'\x00{"', "a safetensors file, which has only weights: export the model to ONNX"),
+)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model, and the files that its external data came from."""
+
+    proto: onnx.ModelProto
+    data_files: frozenset[Path]
+
+
+def check_model(
+    path: str | os.PathLike[str], *, max_nodes: int | None = None, max_depth: int | None = None
+) -> None:
+    """A quick look at a model file and its external data. Raises if it cannot be optimised."""
+    proto = _read(Path(path)).proto
+    if max_nodes is not None and (count := sum(1 for _ in protos.all_nodes(proto))) > max_nodes:
+        raise InvalidInput(f"{path} has {count} nodes, over the limit of {max_nodes}")
+    depth = max(_depth(nodes) for nodes in (proto.graph.node, *(f.node for f in proto.functions)))
+    if max_depth is not None and depth > max_depth:
+        raise InvalidInput(f"{path} nests subgraphs {depth} deep, over the limit of {max_depth}")
+
+
+def load(path: Path, workspace: Workspace) -> Loaded:
+    loaded = _read(path)
+    with _naming_damage(path):
+        for tensor in protos.all_tensors(loaded.proto):
+            workspace.adopt(tensor, path.parent)
+    # A message keeps the memory of cleared fields for as long as it lives.
+    return Loaded(onnx.load_model_from_string(loaded.proto.SerializeToString()), loaded.data_files)
+
+
+def _read(path: Path) -> Loaded:
+    proto = parse_model(path)
+    if any(graph.sparse_initializer for graph in protos.all_graphs(proto)):
+        raise Unsupported(f"{path} has sparse initializers: save it with dense ones")
+    external = (
+        t for t in protos.all_tensors(proto) if t.data_location == onnx.TensorProto.EXTERNAL
+    )
+    with _naming_damage(path):
+        return Loaded(proto, frozenset(_data_file(tensor, path) for tensor in external))
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, onnx.checker.ValidationError) as error:
+        raise InvalidInput(f"{path} has a damaged tensor: {error}") from None
+
+
+def _depth(nodes: Iterable[onnx.NodeProto]) -> int:
+    return max((1 + _depth(g.node) for node in nodes for g in protos.subgraphs(node)), default=0)
+
+
+def parse_model(path: Path) -> onnx.ModelProto:
+    try:
+        with path.open("rb") as file:
+            head = file.read(256)
+        fits = path.stat().st_size <= PROTOBUF_LIMIT
+        proto = onnx.ModelProto.FromString(path.read_bytes()) if fits else None
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise InvalidInput(f"{path} nests subgraphs deeper than protobuf can read") from None
+        proto = None
+    if proto is not None and proto.ir_version and proto.graph.output and proto.opset_import:
+        return proto
+    raise InvalidInput(f"{path} {_diagnosis(head, proto, fits)}")
+
+
+def _diagnosis(head: bytes, proto: onnx.ModelProto | None, fits: bool) -> str:
+    if not head:
+        return "is empty"
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    for offset, signature, what in _OTHER_FORMATS:
+        if (head.lower() if offset else text).startswith(signature, offset):
+            return f"is not an ONNX model. It is {what}"
+    if head[:1] != b"\x08":  # Every writer begins with field 1, the IR version.
+        return "is not an ONNX model"
+    if not fits:
+        return "is over 2 GB, the limit of an ONNX file: save the model with external data"
+    if proto is not None and proto.opset_import and proto.HasField("graph"):
+        return "has no outputs"
+    return "is truncated or damaged: it begins like an ONNX model but cannot be read to its end"
+
+
+def _data_file(tensor: onnx.TensorProto, model: Path) -> Path:
+    info = ExternalDataInfo(tensor)
+    location = PureWindowsPath(info.location)  # This understands both kinds of slash.
+    if location.anchor or ".." in location.parts or not location.parts:
+        raise InvalidInput(f"{model} names external data outside its folder: {info.location!r}")
+    path = external_path(tensor, model.parent)
+    if not path.is_file():
+        raise InvalidInput(
+            f"{model} needs its external data file {info.location!r}, which is missing"
+        )
+    if not 0 <= (info.offset or 0) <= path.stat().st_size - data_bytes(tensor):
+        raise InvalidInput(f"the external data file {info.location!r} of {model} is truncated")
+    return path

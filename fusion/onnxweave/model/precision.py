@@ -1,0 +1,105 @@
+"""An fp32 copy of a half-precision model, for what ORT's CPU provider cannot do with the model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper, numpy_helper
+
+from onnxweave.model import protos
+from onnxweave.model.workspace import Workspace
+from onnxweave.runtime.format import DOMAIN
+
+_FLOAT = onnx.TensorProto.FLOAT
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+
+
+def uses_types(model: onnx.ModelProto, types: Collection[int]) -> bool:
+    values = (v for g in protos.all_graphs(model) for v in (*g.input, *g.output))
+    attributes = (a for node in protos.all_nodes(model) for a in node.attribute)
+    return (
+        any(value.type.tensor_type.elem_type in types for value in values)
+        or any(tensor.data_type in types for tensor in protos.all_tensors(model))
+        or any(a.name in _TYPE_ATTRIBUTES and a.i in types for a in attributes)
+    )
+
+
+def widened(
+    model: onnx.ModelProto, workspace: Workspace, types: Collection[int]
+) -> onnx.ModelProto:
+    """`model` with fp32 for `types`."""
+    if not uses_types(model, types):
+        return model
+    model = protos.copy(model)
+    for graph in protos.all_graphs(model):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.type.tensor_type.elem_type in types:
+                value.type.tensor_type.elem_type = _FLOAT
+    for tensor in protos.all_tensors(model):
+        if tensor.data_type in types:
+            array = ir.serde.deserialize_tensor(tensor, workspace.folder).numpy()
+            workspace.adopt(wide := numpy_helper.from_array(array.astype(np.float32), tensor.name))
+            tensor.CopyFrom(wide)
+    for node in protos.all_nodes(model):
+        for attribute in node.attribute:
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in types:
+                attribute.i = _FLOAT
+    return model
+
+
+def widened_with_rounding(
+    model: onnx.ModelProto, workspace: Workspace, narrow: int
+) -> onnx.ModelProto:
+    """`model` with fp32 for the type `narrow`. A cast to that type still rounds."""
+
+    def is_narrowing(node: onnx.NodeProto) -> bool:
+        targets = [a.i for a in node.attribute if a.name == "to"]
+        return node.op_type == "Cast" and targets == [narrow]
+
+    def node_lists(proto: onnx.ModelProto) -> list[Any]:
+        inner_first = [graph.node for graph in protos.all_graphs(proto)][::-1]
+        return [*inner_first, *(function.node for function in proto.functions)]
+
+    if (wide := widened(model, workspace, [narrow])) is model:
+        return model
+    for old, new in zip(node_lists(model), node_lists(wide), strict=True):
+        for place in reversed([n for n, node in enumerate(old) if is_narrowing(node)]):
+            rounded = f"{new[place].output[0]}/{narrow}"
+            cast = helper.make_node("Cast", new[place].input, [rounded], to=narrow)
+            new[place].input[0] = rounded
+            new.insert(place, cast)
+    return wide
+
+
+def widened_around_calls(
+    model: onnx.ModelProto, workspace: Workspace, narrow: int
+) -> onnx.ModelProto:
+    """`model` with fp32 for the type `narrow`, except in fused calls, which get casts."""
+    if not uses_types(model, [narrow]):
+        return model
+    typed = list(protos.all_graphs(onnx.shape_inference.infer_shapes(model)))
+    values = (value for g in typed for value in (*g.input, *g.output, *g.value_info))
+    names = {value.name for value in values if value.type.tensor_type.elem_type == narrow}
+    names.update(t.name for graph in typed for t in graph.initializer if t.data_type == narrow)
+    model = widened_with_rounding(model, workspace, narrow)
+    for graph in protos.innermost_first(model):
+        calls = [node for node in graph.node if node.domain == DOMAIN]
+        casts = [cast for call in calls for cast in _casts_around(call, graph, names, narrow)]
+        protos.set_nodes(graph, [*graph.node, *casts])
+    return model
+
+
+def _casts_around(
+    call: onnx.NodeProto, graph: onnx.GraphProto, names: Collection[str], narrow: int
+) -> Iterator[onnx.NodeProto]:
+    for is_input, field in ((True, call.input), (False, call.output)):
+        for position, name in enumerate(field):
+            if name in names:
+                field[position] = inner = f"{name}/{narrow}/{call.name}"
+                graph.value_info.append(helper.make_tensor_value_info(inner, narrow, None))
+                source, result, to = (name, inner, narrow) if is_input else (inner, name, _FLOAT)
+                yield helper.make_node("Cast", [source], [result], to=to)

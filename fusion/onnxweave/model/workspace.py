@@ -1,0 +1,126 @@
+"""A scratch folder that holds a model's weights once, for every version of it that a job runs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx import numpy_helper
+from onnx.external_data_helper import ExternalDataInfo
+
+from onnxweave.model import protos
+from onnxweave.supervisor import temporary_folder
+
+# ORT's shape inference reads small tensors, and cannot when they are external.
+INLINE_BYTES = 4096
+_CHUNK_BYTES = 1 << 24
+_WEIGHTS = "weights"
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._numbers = itertools.count()
+
+    def adopt(self, tensor: onnx.TensorProto, source_folder: Path | None = None) -> None:
+        """Moves a large tensor's data here, from the tensor itself or from `source_folder`."""
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            if source_folder is not None:
+                chunks = read_external(tensor, source_folder)
+                if data_bytes(tensor) > INLINE_BYTES:
+                    append_external(tensor, chunks, self.folder / _WEIGHTS)
+                else:
+                    make_inline(tensor, chunks)
+        elif data_bytes(tensor) > INLINE_BYTES:
+            data = (
+                tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+            )
+            append_external(tensor, [data], self.folder / _WEIGHTS)
+
+    def deserialize(self, proto: onnx.ModelProto) -> ir.Model:
+        model = ir.serde.deserialize_model(proto)
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            ir.external_data.set_base_dir(graph, self.folder)
+        return model
+
+    def serialize(self, model: ir.Model) -> onnx.ModelProto:
+        """Also moves the model's new weights here."""
+        for value in model.graph.initializers.values():
+            tensor = value.const_value
+            if tensor is not None and not isinstance(tensor, ir.ExternalTensor):
+                self.adopt(stored := ir.serde.serialize_tensor(tensor))
+                value.const_value = ir.serde.deserialize_tensor(stored, self.folder)
+        return ir.serde.serialize_model(model)
+
+    def write(self, proto: onnx.ModelProto) -> Path:
+        for tensor in protos.all_tensors(proto):
+            self.adopt(tensor)
+        path = self.new_path()
+        path.write_bytes(proto.SerializeToString())
+        return path
+
+    def new_path(self, suffix: str = ".onnx") -> Path:
+        return self.folder / f"{next(self._numbers)}{suffix}"
+
+    def tidy(self, error: Exception) -> str:
+        """ORT's message, without its status code, its source lines and our scratch files."""
+        text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+        text = re.sub(rf"Load model from {re.escape(str(self.folder))}\S* failed:", "", text)
+        text = re.sub(r"/onnxruntime_src/\S+ .*?\)(?: const)? (?:\[with .*?\] )?", "", text)
+        return " ".join(text.replace(f"{self.folder}/", "").split())
+
+
+@contextmanager
+def temporary_workspace() -> Iterator[Workspace]:
+    with temporary_folder("onnxweave-") as folder:
+        yield Workspace(folder)
+
+
+def data_bytes(tensor: onnx.TensorProto) -> int:
+    if tensor.data_type == onnx.TensorProto.STRING:
+        return 0  # They stay in the graph: external data has no form for them.
+    return (math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth + 7) // 8
+
+
+def external_path(tensor: onnx.TensorProto, folder: Path) -> Path:
+    location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+    return folder / location.replace("\\", "/")
+
+
+def read_external(tensor: onnx.TensorProto, folder: Path) -> Iterator[bytes]:
+    path, left = external_path(tensor, folder), data_bytes(tensor)
+    with path.open("rb") as file:
+        file.seek(ExternalDataInfo(tensor).offset or 0)
+        while left and (chunk := file.read(min(left, _CHUNK_BYTES))):
+            left -= len(chunk)
+            yield chunk
+
+
+def append_external(tensor: onnx.TensorProto, chunks: Iterable[bytes], path: Path) -> None:
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % 4096))  # ORT maps a tensor only from the start of a page.
+        offset = file.tell()
+        file.writelines(chunks)
+        entries = {"location": path.name, "offset": offset, "length": file.tell() - offset}
+    _clear_data(tensor)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def make_inline(tensor: onnx.TensorProto, chunks: Iterable[bytes]) -> None:
+    data = b"".join(chunks)
+    _clear_data(tensor)
+    tensor.raw_data = data
+
+
+def _clear_data(tensor: onnx.TensorProto) -> None:
+    for field, _ in tensor.ListFields():
+        if field.name.endswith("_data") or field.name == "data_location":
+            tensor.ClearField(field.name)

@@ -1,0 +1,1 @@
+"""Changes to a model's operators that leave its results as they are."""

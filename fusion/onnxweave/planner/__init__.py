@@ -1,0 +1,1 @@
+"""Chooses what shares a launch, and whose kernel computes it."""

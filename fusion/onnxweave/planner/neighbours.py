@@ -1,0 +1,142 @@
+"""What may share a product's kernel: before it, as an operand, or on the way to a store."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from onnxweave.analysis.facts import Facts
+from onnxweave.kernels.loops import Rows
+from onnxweave.kernels.matrix.routes import is_move
+from onnxweave.kernels.matrix.tiles import THIN, depth_chunks
+from onnxweave.kernels.operators.base import Kind, Operator
+from onnxweave.kernels.operators.products import Product
+
+if TYPE_CHECKING:
+    from onnxweave.planner.cones import Cone
+
+_TILE_SIDE = 64  # A middling one. An operand is read again for each tile along the other operand.
+_MOST_PATHS = 32
+_MOST_READS = 2  # A window's loop would hold up the pipeline.
+
+
+@dataclass(frozen=True)
+class Path:
+    """How elements of a product get to a value: the layout nodes, each with an input and an output.
+
+    Without a `product`, they are those of the first move's input.
+    """
+
+    product: ir.Node | None
+    moves: tuple[tuple[ir.Node, int, int], ...] = ()
+
+
+def is_matrix(node: ir.Node, facts: Facts) -> bool:
+    operator = facts.operators.get(node)
+    return node in facts.chains or (operator is not None and operator.kind is Kind.MATRIX)
+
+
+def is_product(node: ir.Node, facts: Facts) -> bool:
+    """Whether it is a MatMul, Gemm or Conv that we have a kernel for, and may take."""
+    return isinstance(facts.operators.get(node), Product)
+
+
+def chunks_of(product: ir.Node, facts: Facts) -> int:
+    operator = facts.operators[product]
+    assert isinstance(operator, Product)
+    count = facts.matrix.target.multiprocessors
+    return 1 if product in facts.chains else depth_chunks(operator.problem, count, facts.at_typical)
+
+
+def operands(
+    node: ir.Node, inside: Mapping[ir.Value, Cone], facts: Facts
+) -> Iterator[tuple[Cone, int] | None]:
+    """Each cone that the kernel would compute, with its extra evaluations; None if it cannot.
+
+    An attention chain's first node answers for all, which therefore never part.
+    """
+    chain = facts.chains.get(node)
+    members = (node,) if chain is None else chain.nodes if node is chain.nodes[0] else ()
+    for member in members:
+        for position, value in enumerate(member.inputs):
+            if value is None or (cone := inside.get(value)) is None:
+                continue
+            makers = (source.producer() for source, _ in cone.terms if source in inside)
+            reads = (facts.at_typical(facts.operators[maker].reads()) for maker in makers if maker)
+            if cone.paths or max(reads, default=1) > _MOST_READS:
+                yield None
+            elif cone.rows:
+                yield (cone, 0) if _takes_norm(member, position, cone, facts) else None
+            else:
+                count = facts.at_typical(facts.types[value].count)
+                yield cone, _evaluations(facts.operators[member], position, facts) - count
+
+
+def paths_after(
+    node: ir.Node, within: Mapping[int, Cone], facts: Facts
+) -> list[tuple[Path, ...]] | None:
+    """For each output, if the kernels that hold the node's inputs can go on to compute it."""
+    operator = facts.operators[node]
+    held = {position: cone.paths for position, cone in within.items() if cone.paths}
+    if operator.kind is Kind.ROW or any(cone.rows for cone in within.values()):
+        return None
+    if is_move(operator):
+        return _moved(node, held, operator)
+    # One element must need one accumulator, and no other element the same.
+    is_plain = len(set(held.values())) == 1 and len(node.outputs) == 1
+    if is_plain and all(_keeps_order(operator, position) for position in held):
+        return [next(iter(held.values()))]
+    return None
+
+
+def _moved(
+    node: ir.Node, held: Mapping[int, tuple[Path, ...]], operator: Operator
+) -> list[tuple[Path, ...]] | None:
+    sources = [
+        (position, path)
+        for position in operator.data_positions()
+        if 0 not in operator.operand(position).shape or position in held
+        for path in held.get(position, [Path(None)])
+    ]
+    # It would copy again what no product made, such as a whole cache.
+    recopies = operator.name != "Concat" and any(path.product is None for _, path in sources)
+    if recopies or len(sources) > _MOST_PATHS:
+        return None
+    return [
+        tuple(replace(path, moves=(*path.moves, (node, p, output))) for p, path in sources)
+        for output in range(len(node.outputs))
+    ]
+
+
+def _keeps_order(operator: Operator, position: int) -> bool:
+    shape = operator.operand(position).shape
+    padded = (1,) * (len(operator.shape) - len(shape)) + shape
+    return operator.kind is Kind.VIEW or (operator.aligned(position) and padded == operator.shape)
+
+
+def _takes_norm(node: ir.Node, position: int, cone: Cone, facts: Facts) -> bool:
+    """Every block would reduce the rows again, so they must be few whatever the input."""
+    operator = facts.operators[node]
+    if node in facts.chains or not isinstance(operator, Product) or position != 0:
+        return False
+    rows, depth = operator.problem.rows, operator.problem.depth
+    return (
+        operator.sums_rows
+        and isinstance(rows, int)
+        and 0 < rows <= THIN
+        and (cone.rows, cone.per_row, cone.chunks) == (Rows(rows, depth, 1), False, 1)
+        and chunks_of(node, facts) == 1
+    )
+
+
+def _evaluations(operator: Operator, position: int, facts: Facts) -> int:
+    if not isinstance(operator, Product) or (side := operator.side(position)) is None:
+        return facts.at_typical(operator.outputs[0].count)
+    problem = operator.problem
+    own, other = (problem.columns, problem.rows) if side else (problem.rows, problem.columns)
+    passes = math.ceil(facts.at_typical(other) / _TILE_SIDE)
+    return facts.at_typical(problem.batch * own * problem.depth) * passes

@@ -1,0 +1,46 @@
+"""The kernels that store what comes from products: one each, wherever its elements go."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxweave.analysis.facts import Facts
+from onnxweave.kernels.region import Attention, Move, Part, Route
+from onnxweave.planner.cones import Cone
+from onnxweave.planner.neighbours import Path, chunks_of
+
+
+def routed_parts(
+    nodes: Sequence[ir.Node],
+    outputs: Sequence[ir.Value],
+    cones: Mapping[ir.Value, Cone],
+    numbers: Mapping[ir.Value, int],
+    facts: Facts,
+) -> Iterator[Part]:
+    steps = {node: number for number, node in enumerate(nodes)}
+    by_source: dict[Hashable, list[tuple[ir.Value, Path]]] = defaultdict(list)
+    for value in outputs:
+        for path in cones[value].paths:
+            by_source[path.product or path.moves[0]].append((value, path))
+    for found in by_source.values():
+        routes = tuple(
+            Route(numbers[value], tuple(Move(steps[node], *ends) for node, *ends in path.moves))
+            for value, path in found
+        )
+        stored = tuple({route.tensor: None for route in routes})
+        if (product := found[0][1].product) is None:
+            yield Part(stored, routes=routes)
+            continue
+        attention = None
+        if chain := facts.chains.get(product):
+            attention = Attention(steps[chain.nodes[0]], steps[chain.softmax], chain.zeroes_nan)
+        yield Part(
+            stored,
+            chunks=chunks_of(product, facts),
+            routes=routes,
+            product=steps[product],
+            attention=attention,
+        )

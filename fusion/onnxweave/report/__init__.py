@@ -1,0 +1,1 @@
+"""The report: its fields, how they are filled in, and how they are printed."""

@@ -1,0 +1,134 @@
+"""The report: one JSON document, described in docs/report.md. Fields are added, never removed."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from onnxweave.measure.bench import Bench
+from onnxweave.verification.records import Verification
+
+REPORT_VERSION = 1
+
+
+class Saved(TypedDict):
+    """These add up to `before - after`."""
+
+    rewrites: int
+    producer_consumer: int
+    horizontal: int
+
+
+class Launches(TypedDict):
+    before: int
+    after: int
+    saved: Saved
+    basis: str  # "estimated": counted from the graph that ORT's optimiser leaves.
+
+
+class Matmul(TypedDict):
+    """Whose kernels the MatMuls, Gemms and Convs have."""
+
+    mode: str
+    tf32: bool  # Whether any kernel of ours rounds fp32 operands to TF32.
+    own: int
+    library: int
+    launches_with_own: int | None  # An estimate; None unless `auto` left some that `own` takes.
+    advice: str
+
+
+class Resources(TypedDict):
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+
+class Preemptible(TypedDict):
+    """Both are estimates, for the group's best kernel."""
+
+    check_every: int
+    from_blocks: int  # A smaller launch takes the plain form.
+
+
+class Group(TypedDict):
+    name: str
+    strategy: str
+    reason: str
+    nodes: list[str]
+    operators: list[str]
+    members: list[list[str]]  # The nodes of each independent kernel.
+    launches_saved: int
+    kernel: int | None  # Its place in the report's `kernels`; None from `analyze`.
+    resources: dict[str, Resources]  # By architecture; empty from `analyze`.
+    preemptible: Preemptible | None  # None without that form, and from `analyze`.
+
+
+class Kernel(TypedDict):
+    ptx: str
+    origins: list[int]  # For each line, the group's member that it came from, or -1.
+
+
+class Rewrite(TypedDict):
+    name: str
+    kept: bool
+    detail: str
+    launches_saved: int
+
+
+class Node(TypedDict):
+    name: str
+    operator: str
+    group: str | None
+
+
+class Graph(TypedDict):
+    nodes: list[Node]
+    edges: list[list[int]]
+
+
+class Skipped(TypedDict):
+    node: str
+    operator: str
+    reason: str
+
+
+class Measured(TypedDict):
+    """One kernel, at the typical sizes."""
+
+    groups: list[str]
+    subject: str
+    setting: dict[str, int]  # Empty for the default.
+    tried: int
+    median_us: float
+    gain: float  # The default setting's time over this one's.
+    rival: str
+    rival_us: float | None
+    from_database: bool
+
+
+class Tuning(TypedDict):
+    basis: str  # "measured" if any group was, and otherwise "estimated".
+    statement: str
+    gpu: str | None
+    kept_original: bool  # Whether the output is the original, because fusing did not speed it up.
+    kernels: list[Measured]
+
+
+class Report(TypedDict):
+    version: int
+    model: str
+    summary: str
+    shapes: dict[str, list[int]]
+    arch: list[str]
+    preemptible: bool
+    launches: Launches
+    matmul: Matmul
+    rewrites: list[Rewrite]
+    groups: list[Group]
+    skipped: list[Skipped]
+    verification: Verification | None  # None from `analyze`.
+    tuning: Tuning
+    bench: Bench | None  # None without a GPU and ORT's CUDA provider.
+    seconds: dict[str, float]  # Measured wall time of each stage.
+    versions: dict[str, str]
+    graph: Graph
+    kernels: list[Kernel]

@@ -1,0 +1,142 @@
+"""A report, for a person at a terminal. Names from a model are printed as text, never as markup."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from onnxweave.measure.bench import Bench
+from onnxweave.report.schema import Report
+from onnxweave.verification.records import Verification
+
+_MOST_ROWS = 20
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that a name cannot drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def print_report(report: Report, console: Console) -> None:
+    console.print(printable(f"{report['model']}: {report['summary']}"), style="bold")
+    sizes = ", ".join(
+        f"{name} {shape}" for name, shape in itertools.islice(report["shapes"].items(), 4)
+    )
+    console.print(
+        printable(f"Typical sizes: {sizes or 'none'}{', ...' * (len(report['shapes']) > 4)}")
+    )
+
+    saved = report["launches"]["saved"]
+    if any(saved.values()):
+        console.print(
+            f"Saved by producer-consumer fusion: {saved['producer_consumer']},"
+            f" by horizontal fusion: {saved['horizontal']}, by rewrites: {saved['rewrites']}."
+        )
+    if advice := report["matmul"]["advice"]:
+        console.print(advice)
+    if report["preemptible"] and report["kernels"]:
+        count = sum(bool(group["preemptible"]) for group in report["groups"])
+        console.print(f"Preemptible when long: {count} of {len(report['groups'])} groups.")
+    for rewrite in report["rewrites"]:
+        verdict = "Rewrite" if rewrite["kept"] else "Rewrite not kept"
+        console.print(printable(f"{verdict} ({rewrite['name']}): {rewrite['detail']}."))
+
+    groups = Counter(
+        (
+            _tally(group["operators"]),
+            len(group["members"]),
+            group["strategy"],
+            group["launches_saved"],
+        )
+        for group in report["groups"]
+    )
+    rows = [
+        (n, operators, kernels, strategy, each * n)
+        for (operators, kernels, strategy, each), n in groups.items()
+    ]
+    _print_table(console, ("Groups", "Operators", "Kernels", "Strategy", "Launches saved"), rows)
+
+    reasons = defaultdict(list)
+    for item in report["skipped"]:
+        reasons[item["reason"]].append(item["operator"])
+    by_count = sorted(reasons.items(), key=lambda item: -len(item[1]))
+    _print_table(
+        console,
+        ("Left alone", "Operators", "Why"),
+        [(len(ops), _tally(ops), why) for why, ops in by_count],
+    )
+    if report["verification"]:
+        print_verification(report["verification"], console)
+    if report["bench"]:
+        print_bench(report["bench"], console)
+    console.print(printable(report["tuning"]["statement"]))
+
+
+def print_bench(bench: Bench, console: Console) -> None:
+    console.print(
+        printable(
+            f"Measured on {bench['gpu']} with ONNX Runtime {bench['onnxruntime']}, I/O binding,"
+            f" and TF32 {'on' if bench['tf32'] else 'off'} in the CUDA provider."
+        )
+    )
+    rows = [
+        (
+            row["provider"].removesuffix("ExecutionProvider"),
+            "yes" if row["cuda_graph"] else "no",
+            row["model"],
+            *("" if time is None else f"{time:.3f}" for time in (row["p50_ms"], row["p99_ms"])),
+            row["problem"] or f"{row['runs']} runs",
+        )
+        for row in bench["rows"]
+    ]
+    _print_table(console, ("Provider", "CUDA graph", "Model", "p50 ms", "p99 ms", ""), rows)
+
+
+def print_verification(verification: Verification, console: Console) -> None:
+    checks, unchecked = verification["checks"], verification["unchecked"]
+    for check in checks:
+        if not check["passed"]:
+            what = f"{check['subject']} on {check['device']}, with {check['sample']}"
+            console.print(printable(f"FAILED: {what}: {check['problem']}"), style="red")
+    if verification["passed"]:
+        error, floor = (
+            verification["max_relative_error"],
+            max(check["noise_floor"] for check in checks),
+        )
+        text = f"Verified ({verification['device']}): {len(checks)} checks passed"
+        text += f", largest relative error {error:.1e}" if error is not None else ""
+        text += f", the model's own noise {floor:.1e}." if floor else "."
+        console.print(text, style="" if unchecked else "green")
+    elif all(check["passed"] for check in checks):
+        advice = "Give inputs that exercise the model with --inputs."
+        console.print(f"NOT VERIFIED: too much is unchecked. {advice}", style="red")
+    for line in unchecked[:_MOST_ROWS]:
+        console.print(printable(f"Unchecked: {line}."), style="yellow")
+    if len(unchecked) > _MOST_ROWS:
+        console.print(f"The JSON has {len(unchecked) - _MOST_ROWS} more.", style="yellow")
+    for note in verification["notes"]:
+        console.print(printable(f"Note: {note}"), style="yellow")
+
+
+def _tally(operators: Iterable[str]) -> str:
+    counts = Counter(name.rpartition(".")[2] for name in operators)
+    listed = [name if count == 1 else f"{name} x{count}" for name, count in counts.items()]
+    return ", ".join(listed[:10]) + ", ..." * (len(listed) > 10)
+
+
+def _print_table(
+    console: Console, titles: tuple[str, ...], rows: Sequence[Sequence[object]]
+) -> None:
+    if not rows:
+        return
+    table = Table(*titles, box=box.SIMPLE_HEAD)
+    for row in rows[:_MOST_ROWS]:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    if len(rows) > _MOST_ROWS:
+        table.caption = f"and {len(rows) - _MOST_ROWS} more rows in the JSON report"
+    console.print(table)

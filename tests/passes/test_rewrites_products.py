@@ -1,0 +1,147 @@
+"""Merging products that share an input, and splitting off biases."""
+
+import math
+
+import pytest
+
+from onnxweave.passes import merge
+from tests.helpers import fuse, normal, parse
+from tests.passes.rewriting import rewritten
+
+THREE = """g (float[N, 5, 32] x) => (float[N, 5, 40] q, float[N, 5, 8] k, float[N, 5, 16] v) {
+    a = MatMul(x, wa)  q = Add(a, bias)
+    b = MatMul(x, wb)  k = Relu(b)
+    v = MatMul(x, wc)
+}"""
+WEIGHTS = {"wa": normal(32, 40), "wb": normal(32, 8), "wc": normal(32, 16), "bias": normal(40)}
+
+
+def stored_floats(model):
+    return sum(math.prod(t.dims) for t in model.graph.initializer if t.data_type == t.FLOAT)
+
+
+@pytest.mark.parametrize("opset", [7, 11, 17])
+def test_matmuls_that_share_an_input_become_one(tmp_path, opset):
+    result = rewritten(parse(THREE, opset, **WEIGHTS), tmp_path)
+    assert result.operators["MatMul"] == 1 and result.kept == {"merge": 2}
+    assert stored_floats(result.model) == stored_floats(result.original)
+    result.check(x=normal(3, 5, 32))
+
+
+def test_a_bias_with_more_rows_than_the_result_is_still_refused(tmp_path):
+    text = """g (float[N, 32] x, float[M, 8] c) => (float[N, 8] y) {
+        a = Gemm(x, w, c)  y = Relu(a)
+    }"""
+    fused = fuse(parse(text, w=normal(32, 8)), tmp_path, matmul="library")
+    fused.check(x=normal(3, 32), c=normal(3, 8))
+    with pytest.raises(Exception, match="Invalid bias shape"):
+        fused.emulated.run(None, {"x": normal(1, 32), "c": normal(3, 8)})
+
+
+@pytest.mark.parametrize("opset", [9, 17])
+def test_gemms_and_transposed_weights_merge(tmp_path, opset):
+    text = """g (float[N, 32] x) => (float[N, 40] a, float[N, 8] b, float[N, 32] c) {
+        a = Gemm<transB = 1>(x, wa, ba)
+        b = Gemm(x, wb, bb)
+        t = Transpose(wc)  c = MatMul(x, t)
+    }"""
+    weights = {"wa": normal(40, 32), "wb": normal(32, 8), "wc": normal(32, 32)}
+    result = rewritten(parse(text, opset, ba=normal(40), bb=normal(1, 8), **weights), tmp_path)
+    assert result.operators["Gemm"] + result.operators["MatMul"] == 1
+    assert stored_floats(result.model) == stored_floats(result.original)
+    result.check(x=normal(3, 32))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "window", "convs"),
+    [
+        ("<pads = [1, 1, 1, 1], strides = [1, 1]>", (4, 3, 3), 1),
+        ("<pads = [1, 1, 1, 1], strides = [2, 2]>", (4, 3, 3), 2),
+        ("<pads = [1, 1, 1, 1], dilations = [2, 2]>", (4, 3, 3), 2),
+        ("<pads = [1, 1, 1, 1], group = 2>", (2, 3, 3), 2),
+        ("<pads = [1, 1, 1, 1]>", (4, 1, 1), 2),
+        ("<pads = [1, 0, 1, 0]>", (4, 3, 3), 2),
+    ],
+)
+def test_convs_merge_only_with_the_same_geometry(tmp_path, attributes, window, convs):
+    text = f"""g (float[N, 4, 9, W] x) => (float[N, 6, ?, ?] y, float[N, 2, ?, ?] z) {{
+        a = Conv<pads = [1, 1, 1, 1]>(x, wa, ba)  y = Relu(a)
+        b = Conv{attributes}(x, wb)  z = Tanh(b)
+    }}"""
+    model = parse(text, wa=normal(6, 4, 3, 3), ba=normal(6), wb=normal(2, *window))
+    result = rewritten(model, tmp_path)
+    assert result.operators["Conv"] == convs
+    result.check(x=normal(2, 4, 9, 6))
+
+
+def test_layers_that_share_weights_share_the_merged_one(tmp_path):
+    text = """g (float[3, 32] x) => (float[3, 32] z) {
+        a = MatMul(x, wa)  b = MatMul(x, wb)  sum = Add(a, b)  y = Tanh(sum)
+        c = MatMul(y, wa)  d = MatMul(y, wb)  z = Sub(c, d)
+    }"""
+    result = rewritten(parse(text, wa=normal(32, 32), wb=normal(32, 32, seed=1)), tmp_path)
+    assert result.operators["MatMul"] == 2
+    assert stored_floats(result.model) == stored_floats(result.original)
+    result.check(x=normal(3, 32))
+
+
+@pytest.mark.parametrize(
+    ("more_inputs", "body"),
+    [
+        ("", "b = MatMul(x, wb)  c = Add(a, b)  y = MatMul(c, wb)"),
+        (", float[8, 8] wb", "b = MatMul(x, wb)  y = Add(a, b)"),
+        ("", "b = MatMul(x, wb)  y = MatMul(a, b)"),
+        ("", "b = Gemm<alpha = 2.0>(x, wb)  y = Add(a, b)"),
+        ("", "b = Gemm<transA = 1>(x, wb)  y = Add(a, b)"),
+    ],
+    ids=["weight read elsewhere", "weight can be fed", "saves nothing", "alpha", "transA"],
+)
+def test_products_that_must_stay_apart(tmp_path, more_inputs, body):
+    text = f"g (float[8, 8] x{more_inputs}) => (float[8, 8] y) {{ a = MatMul(x, wa) {body} }}"
+    result = rewritten(parse(text, wa=normal(8, 8), wb=normal(8, 8, seed=1)), tmp_path)
+    assert not result.rewrites and not result.operators["Slice"]
+
+
+def test_a_merge_is_bounded_in_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(merge, "_MOST_BYTES", 8000)
+    result = rewritten(parse(THREE, **WEIGHTS), tmp_path)
+    assert result.operators["MatMul"] == 2
+    result.check(x=normal(1, 5, 32))
+
+
+@pytest.mark.parametrize(
+    ("product", "x", "w", "opset"),
+    [
+        ("Conv<group = 2>", (2, 4, 7), (4, 2, 3), 17),
+        ("Conv", (2, 3, 4, 4, 4), (4, 3, 1, 1, 1), 17),
+        ("ConvTranspose<strides = [2, 2]>", (2, 3, 4, 4), (3, 4, 2, 2), 17),
+        ("Gemm<transA = 1, alpha = 0.5>", (3, 2), (3, 4), 17),
+        ("Gemm<transB = 1>", (2, 3), (4, 3), 9),
+    ],
+)
+def test_a_bias_is_split_off_for_the_next_kernel(tmp_path, product, x, w, opset):
+    text = f"""g (float{list(x)} x) => (float[?, ?] y) {{
+        p = {product}(x, w, b)  flat = Flatten(p)  y = Relu(flat)
+    }}"""
+    result = rewritten(parse(text, opset, w=normal(*w), b=normal(4)), tmp_path)
+    assert result.kept == {"split bias": 1} and result.operators["Add"] == 1
+    assert all(len(node.input) < 3 for node in result.model.graph.node)
+    result.check(x=normal(*x))
+
+
+@pytest.mark.parametrize(
+    "body", ["p = Gemm(x, w, b)  y = MatMul(p, w)", "p = Gemm<beta = 2.0>(x, w, b)  y = Relu(p)"]
+)
+def test_a_bias_stays_if_it_is_scaled_or_no_kernel_follows(tmp_path, body):
+    text = f"g (float[2, 4] x) => (float[2, 4] y) {{ {body} }}"
+    assert not rewritten(parse(text, w=normal(4, 4), b=normal(4)), tmp_path).rewrites
+
+
+def test_slices_and_biases_join_the_next_kernel(tmp_path):
+    text = """g (float[N, 4, 6, 6] x) => (float[N, 8, 6, 6] y) {
+        a = Conv(x, wa, ba)  b = Conv(x, wb, bb)  gate = Sigmoid(b)  y = Mul(a, gate)
+    }"""
+    weights = {"wa": normal(8, 4, 1, 1), "wb": normal(8, 4, 1, 1, seed=1)}
+    fused = fuse(parse(text, ba=normal(8), bb=normal(8, seed=1), **weights), tmp_path)
+    assert fused.report["launches"]["after"] == 2
+    fused.check(x=normal(2, 4, 6, 6))
