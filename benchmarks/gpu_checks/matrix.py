@@ -20,7 +20,6 @@ from benchmarks.gpu_checks.device import Array, Call, Device
 from benchmarks.gpu_checks.matrix_shapes import OF_MODELS, Case, across_waves
 from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2, Finding, Outcome, Parts, Timing
 from benchmarks.gpu_checks.target import Target
-from onnxweave.analysis.facts import Facts
 from onnxweave.build import kernels as build
 from onnxweave.cuda.blas import Blas, Gemm, open_blas
 from onnxweave.errors import Unsupported
@@ -31,6 +30,7 @@ from onnxweave.kernels.operators import PRODUCTS
 from onnxweave.kernels.settings import choices, tuned
 from onnxweave.measure.timing import samples_in_turn
 from onnxweave.planner.groups import Group
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.policy import Policy
 from onnxweave.planner.regions import lift
 from onnxweave.runtime.sessions import session
@@ -79,7 +79,7 @@ class Contest:
         outcome, subject = Outcome(), f"{case.name}, {precision}"
         target = MatrixTarget.of([self._gpu.arch], precision == "tf32", self._gpu.multiprocessors)
         graph = ir.from_proto(_model(case, "float16" if precision == "fp16" else "float")).graph
-        facts = Facts.of(graph, case.inputs, Policy("own", target))
+        facts = KernelFacts.under(graph, case.inputs, Policy("own", target))
         arrays, expected = _tensors(case, facts)
         forms = self._own_forms(list(graph), facts)
         try:
@@ -130,7 +130,7 @@ class Contest:
         self._device.synchronize()
         return self._device.fetch(arrays["y"])
 
-    def _own_forms(self, nodes: Sequence[ir.Node], facts: Facts) -> dict[str, Form]:
+    def _own_forms(self, nodes: Sequence[ir.Node], facts: KernelFacts) -> dict[str, Form]:
         """Other depths of the pipeline are left to the tuner, in favour of other tiles."""
         (found,) = choices(lift(_group(nodes), facts).region)
         by_tiles: dict[str, Mapping[str, int]] = {}
@@ -141,7 +141,7 @@ class Contest:
             for number, setting in enumerate(itertools.islice(by_tiles.values(), _SETTINGS))
         }
 
-    def _library_form(self, graph: ir.Graph, facts: Facts, arrays: Arrays) -> Form:
+    def _library_form(self, graph: ir.Graph, facts: KernelFacts, arrays: Arrays) -> Form:
         """A library call for each product, and one fused kernel of ours for what follows it."""
         form: Form = []
         for is_product, run in itertools.groupby(graph, lambda node: node.op_type in PRODUCTS):
@@ -152,7 +152,7 @@ class Contest:
         return form
 
     def _library_call(
-        self, node: ir.Node, facts: Facts, arrays: Arrays
+        self, node: ir.Node, facts: KernelFacts, arrays: Arrays
     ) -> Callable[[Arrays], Launch]:
         names = [str(value.name) for value in (*node.inputs, *node.outputs) if value]
         (a, b, c), tf32 = (arrays[name] for name in names), facts.matrix.target.tf32
@@ -168,7 +168,9 @@ class Contest:
             raise Unsupported("cuBLAS is not installed")
         return lambda own: functools.partial(call, *(self._device.address(own[n]) for n in names))
 
-    def _fused(self, nodes: Sequence[ir.Node], facts: Facts, setting: Mapping[str, int]) -> Form:
+    def _fused(
+        self, nodes: Sequence[ir.Node], facts: KernelFacts, setting: Mapping[str, int]
+    ) -> Form:
         site = lift(_group(nodes), facts)
         region = tuned(site.region, {0: setting})
         values = [*enumerate(site.inputs), *zip(region.outputs, site.outputs, strict=True)]
@@ -197,7 +199,7 @@ def _model(case: Case, element: str) -> onnx.ModelProto:
     return onnx.parser.parse_model(f"{header} g ({inputs}) => ({element}[] y) {{ {case.body} }}")
 
 
-def _tensors(case: Case, facts: Facts) -> tuple[dict[str, Array], Array]:
+def _tensors(case: Case, facts: KernelFacts) -> tuple[dict[str, Array], Array]:
     """Random inputs, NaN for every other value, and ORT's result in fp32 on the CPU."""
     rng, arrays = np.random.default_rng(0), {}
     for value, kind in facts.types.items():

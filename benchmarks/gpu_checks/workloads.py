@@ -12,13 +12,14 @@ import onnx_ir as ir
 
 from benchmarks.gpu_checks.device import Array, Call
 from benchmarks.gpu_checks.samples import sample_feeds
-from onnxweave.analysis.facts import Facts
 from onnxweave.build import kernels as build
 from onnxweave.kernel import Kernel
 from onnxweave.kernels.generate import Source
 from onnxweave.kernels.region import Part, Region, Step
 from onnxweave.options import STRATEGIES
 from onnxweave.planner.groups import plan
+from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.planner.policy import LIBRARY
 from onnxweave.planner.regions import lift
 from onnxweave.runtime.sessions import session
 from onnxweave.sizes import Size
@@ -59,8 +60,8 @@ def workload(model: onnx.ModelProto, rows: int) -> Workload:
     return Workload(f"{graph.name}, {rows} rows", outputs, expected, forms)
 
 
-def _facts(graph: ir.Graph, feeds: Mapping[str, Array]) -> Facts:
-    return Facts.of(graph, {name: array.shape for name, array in feeds.items()})
+def _facts(graph: ir.Graph, feeds: Mapping[str, Array]) -> KernelFacts:
+    return KernelFacts.under(graph, {name: array.shape for name, array in feeds.items()}, LIBRARY)
 
 
 def _members(region: Region, arrays: Sequence[Array]) -> list[Call]:

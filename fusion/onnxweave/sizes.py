@@ -403,7 +403,35 @@ def substitute(size: Size, values: Mapping[Expr, Size]) -> Size:
 
 
 def evaluate(size: Size, values: Mapping[Expr, int]) -> int:
-    result = substitute(size, values)
-    if not isinstance(result, int):
-        raise KeyError(f"{result} has a symbol without a value")
-    return result
+    return Evaluator(values)(size)
+
+
+class Evaluator:
+    """The number that each size comes to, for given values of the atoms in it."""
+
+    def __init__(self, values: Mapping[Expr, int]) -> None:
+        self._values, self._known = values, dict[Atom, int]()
+
+    def __call__(self, size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        return sum(math.prod(map(self._atom, monomial), start=c) for monomial, c in size.terms)
+
+    def _atom(self, atom: Atom) -> int:
+        if atom not in self._known:
+            if (whole := of_atom(atom)) in self._values or atom.name:
+                self._known[atom] = self._values[whole]
+            else:
+                arguments = list(map(self, atom.args))
+                is_promise = atom.op == "promised"
+                self._known[atom] = arguments[0] if is_promise else OPERATIONS[atom.op](*arguments)
+        return self._known[atom]
+
+
+def symbols_in(size: Size) -> Iterator[Expr]:
+    """At any depth, and perhaps more than once."""
+    for atom in atoms(size):
+        if atom.op == "symbol":
+            yield of_atom(atom)
+        else:
+            yield from (found for argument in atom.args for found in symbols_in(argument))

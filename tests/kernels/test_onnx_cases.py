@@ -15,13 +15,14 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import onnxweave
-from onnxweave.analysis.facts import Facts
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.kernels.generate import ENTRY, Style, generate
 from onnxweave.kernels.lower import lower
 from onnxweave.kernels.operators import FIRST_OPSET, OPERATORS
 from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.planner.groups import Group
+from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.planner.policy import LIBRARY
 from onnxweave.planner.regions import lift
 from tests.kernels import operator_table
 
@@ -56,9 +57,8 @@ def lifted(case):
             graph.inputs.remove(value)
             value.const_value = ir.tensor(np.asarray(feeds[value.name]), name=value.name)
             graph.register_initializer(value)
-    facts = Facts.of(
-        graph, {name: np.shape(item) for name, item in feeds.items() if not isinstance(item, list)}
-    )
+    shapes = {name: np.shape(item) for name, item in feeds.items() if not isinstance(item, list)}
+    facts = KernelFacts.under(graph, shapes, LIBRARY)
     if node not in facts.operators:
         return None
     return lift(Group((node,), tuple(graph.outputs), (node,), (0,)), facts), feeds

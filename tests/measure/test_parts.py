@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from onnxweave.analysis.facts import Facts
 from onnxweave.build.kernels import with_setting
 from onnxweave.errors import InvalidInput
 from onnxweave.measure.candidates import Candidates
@@ -15,6 +14,7 @@ from onnxweave.measure.replay import results_of, times_of
 from onnxweave.measure.timing import in_turn
 from onnxweave.measure.unfused import unfused_program
 from onnxweave.planner.groups import plan
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.policy import Policy
 from onnxweave.planner.regions import lift
 from tests.helpers import assert_same, normal, parse, stock
@@ -23,7 +23,7 @@ from tests.measure.doubles import GPU, MadeUpSetup
 
 def site_of(model):
     graph = ir.from_proto(model).graph
-    facts = Facts.of(graph, {}, Policy("own"))
+    facts = KernelFacts.under(graph, {}, Policy("own"))
     (group,) = plan(graph, facts, {}).groups
     return lift(group, facts), facts
 

@@ -7,15 +7,17 @@ other input dimension is a symbol of its own, whatever its name.
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence, Set
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxweave import sizes
 from onnxweave.analysis import bodies, host_values, opaque_shapes
+from onnxweave.analysis.case import Case, Shapes
 from onnxweave.analysis.constants import LARGEST_FOLDED, evaluate_constant, is_foldable
 from onnxweave.analysis.dependences import has_body, operator_name, subgraphs
 from onnxweave.analysis.host_values import Array
@@ -24,54 +26,53 @@ from onnxweave.analysis.weights import read_tensor
 from onnxweave.errors import Unsupported
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.loops import TensorType
-from onnxweave.kernels.operators import FIRST_OPSET
+from onnxweave.kernels.operators import FIRST_OPSET, OPERATORS, PRODUCTS
 from onnxweave.kernels.operators.base import Operand, Operator
-from onnxweave.planner.chains import Chain, gather_chains
-from onnxweave.planner.policy import LIBRARY, Policy
 from onnxweave.sizes import Expr, Size
 
 # The typical value of a size that depends on the data, which only the cost model uses.
 _UNKNOWN_SIZE = 64
 _LONGEST_SETTING = 1024
 
+_Guess = Callable[[Case], "Sequence[object] | ir.Shape | None"]  # Of a shape, as far as it goes.
+
 
 class Facts:
     """Grows a node at a time, in topological order."""
 
-    def __init__(
-        self, graph: ir.Graph, typical_shapes: Mapping[str, Sequence[int]], matrix: Policy = LIBRARY
-    ) -> None:
-        self.opsets, self.matrix = graph.opset_imports, matrix
-        self.chains: dict[ir.Node, Chain] = {}  # For each node of an attention kernel.
+    def __init__(self, graph: ir.Graph, typical_shapes: Shapes) -> None:
+        self.opsets = graph.opset_imports
         self.types: dict[ir.Value, TensorType] = {}
         self.constant: set[ir.Value] = set()
         self.on_host: set[ir.Value] = set()  # Computed from shapes, by ORT's CPU provider.
         self.operators: dict[ir.Node, Operator] = {}
         self.obstacles: dict[ir.Node, str] = {}  # Why a node has no operator.
-        self.typical: dict[Expr, int] = {}
+        self.typical = Case(typical_shapes)  # The sizes that kernels are made for.
         self.origins: dict[Expr, tuple[ir.Value, int]] = {}  # The axis that each symbol is.
         self._contents: dict[ir.Value, Array] = {}
-        self._at_typical: dict[Size, int] = {}
+        self._guesses: dict[ir.Value, tuple[_Guess, dict[Expr, int]]] = {}  # With the axes.
         for value in graph.inputs:
             if isinstance(value.type, ir.TensorType) and value.shape is not None:
                 shape = [d if isinstance(d, int) and d >= 0 else None for d in value.shape]
-                self._define(value, value.type.dtype, shape, typical_shapes.get(value.name or ""))
+                self._define(value, value.type.dtype, shape, functools.partial(_given, value))
         self._add_weights(graph)
 
     @classmethod
-    def of(
-        cls, graph: ir.Graph, typical_shapes: Mapping[str, Sequence[int]], matrix: Policy = LIBRARY
-    ) -> Facts:
-        facts = cls(graph, typical_shapes, matrix)
+    def of(cls, graph: ir.Graph, typical_shapes: Shapes) -> Facts:
+        facts = Facts(graph, typical_shapes)
         facts._add_nodes(graph)
-        gather_chains(graph, facts)
         return facts
 
-    def among(self, nodes: Set[ir.Node]) -> Facts:
-        """Without the chains that reach outside `nodes`. Their members are ordinary nodes then."""
+    def case(self, shapes: Shapes) -> Case:
+        """The sizes of all values, when the model's inputs have these shapes."""
+        case = Case(shapes)
+        for value in self._guesses:
+            self._guess_sizes(value, case)
+        return case
+
+    def made_for(self, case: Case) -> Self:
         facts = copy.copy(self)
-        found = ((node, self.chains[node]) for node in nodes if node in self.chains)
-        facts.chains = {node: chain for node, chain in found if nodes >= set(chain.nodes)}
+        facts.typical = case
         return facts
 
     def contents(self, value: ir.Value | None) -> Array | None:
@@ -85,9 +86,7 @@ class Facts:
         return self._contents.get(value)
 
     def at_typical(self, size: Size) -> int:
-        if size not in self._at_typical:
-            self._at_typical[size] = sizes.evaluate(size, self.typical)
-        return self._at_typical[size]
+        return self.typical.size(size)
 
     def add_constant(self, value: ir.Value) -> None:
         assert value.const_value is not None
@@ -99,7 +98,7 @@ class Facts:
         firsts = bodies.first_inputs(node, body, self.types)
         for value, first in zip(body.inputs, firsts, strict=True):
             if partial := bodies.lasting_type(node, value, first):
-                self._define(value, *partial, self._typical_shape(first) if first else None)
+                self._define(value, *partial, functools.partial(_shape_of, first))
         self._add_weights(body)
 
     def add_node(self, node: ir.Node) -> None:
@@ -134,12 +133,12 @@ class Facts:
             if not value.is_graph_input():  # Otherwise the caller may feed another.
                 self.add_constant(value)
 
-    def _typical_shape(self, kind: TensorType) -> tuple[int, ...]:
-        return tuple(map(self.at_typical, kind.shape))
-
     def _operator(self, node: ir.Node) -> Operator:
         name, opset = operator_name(node), self.opsets.get("", 0)
-        kernel = self.matrix.kernel_for(name)
+        if name == "ConvTranspose":
+            raise Unsupported("it stays with cuDNN, which offers no PTX to fuse")
+        if (kernel := OPERATORS.get(name) or PRODUCTS.get(name)) is None:
+            raise Unsupported("there is no kernel for this operator")
         if opset < FIRST_OPSET:
             raise Unsupported(f"the model's opset is older than {FIRST_OPSET}")
         settings = kernel.settings
@@ -154,7 +153,7 @@ class Facts:
         outputs = tuple(operator.infer())
         if len(outputs) != len(used):
             raise Unsupported("it has more outputs than its kernel")
-        return self.matrix.admit(replace(operator, outputs=outputs), self.at_typical)
+        return replace(operator, outputs=outputs)
 
     def _operand(self, value: ir.Value | None, is_setting: bool) -> Operand | None:
         if value is None:
@@ -175,14 +174,16 @@ class Facts:
         found = [
             a or b for a, b in zip(bodies.joined_outputs(node, self.types), found, strict=True)
         ]
-        typical = found
-        if any(partial and None in partial[1] for partial in found):
-            kinds = [k and TensorType(k.dtype, self._typical_shape(k)) for k in kinds]
-            typical = opaque_shapes.infer(node, self.opsets, kinds, constants)
-        for value, partial, hint in zip(node.outputs, found, typical, strict=True):
+
+        def guess(place: int, case: Case) -> Sequence[object] | ir.Shape | None:
+            fixed = [kind and TensorType(kind.dtype, case.shape(kind)) for kind in kinds]
+            hint = opaque_shapes.infer(node, self.opsets, fixed, constants)[place]
+            is_known = hint is not None and any(size is not None for size in hint[1])
+            return hint[1] if hint and is_known else node.outputs[place].shape
+
+        for place, (value, partial) in enumerate(zip(node.outputs, found, strict=True)):
             if partial is not None:
-                has_hint = hint is not None and any(size is not None for size in hint[1])
-                self._define(value, *partial, hint[1] if hint and has_hint else value.shape)
+                self._define(value, *partial, functools.partial(guess, place))
 
     def _small_constant(self, value: ir.Value | None) -> Array | None:
         count = self.types[value].count if value in self.constant and value in self.types else None
@@ -191,22 +192,29 @@ class Facts:
         )
 
     def _define(
-        self,
-        value: ir.Value,
-        dtype: ir.DataType,
-        shape: Sequence[Size | None],
-        typical: Sequence[object] | ir.Shape | None,
+        self, value: ir.Value, dtype: ir.DataType, shape: Sequence[Size | None], guess: _Guess
     ) -> None:
+        """Each size that is not known becomes a symbol."""
+        axes: dict[Expr, int] = {}
+
         def extent(axis: int, known: Size | None) -> Size:
             if known is not None:
                 return known
             new = sizes.symbol(f"n{len(self.origins)}")
-            hint = typical[axis] if typical is not None and len(typical) == len(shape) else None
-            self.origins[new] = value, axis
-            self.typical[new] = hint if isinstance(hint, int) and hint >= 0 else _UNKNOWN_SIZE
+            self.origins[new], axes[new] = (value, axis), axis
             return new
 
         self.types[value] = TensorType(dtype, tuple(extent(*item) for item in enumerate(shape)))
+        if axes:
+            self._guesses[value] = guess, axes
+            self._guess_sizes(value, self.typical)
+
+    def _guess_sizes(self, value: ir.Value, case: Case) -> None:
+        guess, axes = self._guesses[value]
+        shape, rank = guess(case), len(self.types[value].shape)
+        for symbol, axis in axes.items():
+            size = shape[axis] if shape is not None and len(shape) == rank else None
+            case.values[symbol] = size if isinstance(size, int) and size >= 0 else _UNKNOWN_SIZE
 
     def _is_small_constant(self, value: ir.Value) -> bool:
         contents = self._small_constant(value)
@@ -251,6 +259,14 @@ class Facts:
         inputs = [self.contents(value) for value in node.inputs]
         results = evaluate_constant(node, self.opsets, inputs, kinds)
         self._contents.update(zip(node.outputs, results, strict=False))
+
+
+def _given(value: ir.Value, case: Case) -> Sequence[int] | None:
+    return case.shapes.get(value.name or "")
+
+
+def _shape_of(kind: TensorType | None, case: Case) -> Sequence[int] | None:
+    return case.shape(kind) if kind else None
 
 
 def _items(array: Array) -> tuple[Any, ...]:

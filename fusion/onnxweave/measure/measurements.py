@@ -9,13 +9,13 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxweave.analysis.dependences import operator_name
-from onnxweave.analysis.facts import Facts
 from onnxweave.build import kernels as build
 from onnxweave.cuda.assemble import nvjitlink_version
 from onnxweave.cuda.driver import Gpu
 from onnxweave.cuda.nvrtc import nvrtc_version
 from onnxweave.errors import Error
 from onnxweave.options import Options
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.neighbours import is_product
 from onnxweave.planner.policy import is_bandwidth_bound
 from onnxweave.planner.regions import Site
@@ -29,7 +29,7 @@ _UNMEASURED = (
 )
 
 
-def needs_proof(node: ir.Node, facts: Facts) -> bool:
+def needs_proof(node: ir.Node, facts: KernelFacts) -> bool:
     """Whether it is a product that `auto` takes only if ours was measured to be faster."""
     return is_product(node, facts) and not is_bandwidth_bound(
         facts.operators[node], facts.at_typical
@@ -89,11 +89,11 @@ class Measurements:
         except Error as error:
             self.notes = [f"the measurements were used but not stored: {error}"]
 
-    def losers(self, sites: Mapping[str, Site], facts: Facts) -> dict[str, str]:
+    def losers(self, sites: Mapping[str, Site], facts: KernelFacts) -> dict[str, str]:
         """The names of the nodes that must stay with ORT, with the reasons."""
         return dict(item for site in sites.values() for item in self._losers(site, facts))
 
-    def _losers(self, site: Site, facts: Facts) -> Iterator[tuple[str, str]]:
+    def _losers(self, site: Site, facts: KernelFacts) -> Iterator[tuple[str, str]]:
         """Of a group with products, only those go: the rest can form other groups."""
         record = self.find(site)
         products = [node for node in site.group.nodes if is_product(node, facts)]

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxweave.analysis.facts import Facts
 from onnxweave.build import kernels as build
 from onnxweave.build.inject import Call
 from onnxweave.cuda.blas import Gemm
@@ -19,10 +18,13 @@ from onnxweave.errors import Unsupported
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.measure.programs import Buffer, Program, ProgramWriter
 from onnxweave.planner.groups import Group
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.regions import Site, lift
 
 
-def unfused_program(site: Site, inputs: Mapping[str, Array], facts: Facts, arch: str) -> Program:
+def unfused_program(
+    site: Site, inputs: Mapping[str, Array], facts: KernelFacts, arch: str
+) -> Program:
     writer = ProgramWriter(inputs)
     for node in site.group.nodes:
         if facts.operators[node].kind is Kind.MATRIX:
@@ -38,7 +40,7 @@ def unfused_program(site: Site, inputs: Mapping[str, Array], facts: Facts, arch:
     return writer.finish(list(map(_name, site.outputs)))
 
 
-def site_of_one(node: ir.Node, facts: Facts) -> Site:
+def site_of_one(node: ir.Node, facts: KernelFacts) -> Site:
     outputs = tuple(value for value in node.outputs if value.uses() or value.is_graph_output())
     return lift(Group((node,), outputs, (node,), (0,)), facts.among(frozenset()))
 
@@ -48,11 +50,11 @@ def write_call(call: Call, writer: ProgramWriter) -> None:
     writer.call(call.plan, call.code, inputs, outputs)
 
 
-def write_view(node: ir.Node, writer: ProgramWriter, facts: Facts) -> None:
+def write_view(node: ir.Node, writer: ProgramWriter, facts: KernelFacts) -> None:
     writer.view(_name(node.inputs[0]), _name(node.outputs[0]), _shape(node.outputs[0], facts))
 
 
-def _multiply(node: ir.Node, writer: ProgramWriter, facts: Facts) -> None:
+def _multiply(node: ir.Node, writer: ProgramWriter, facts: KernelFacts) -> None:
     """As ORT calls cuBLAS, with its default of TF32."""
     attributes = node.attributes
     if node.op_type not in ("MatMul", "Gemm", "FusedMatMul") or any(node.inputs[2:]):
@@ -89,5 +91,5 @@ def _name(value: ir.Value | None) -> str:
     return str(value.name)
 
 
-def _shape(value: ir.Value, facts: Facts) -> tuple[int, ...]:
+def _shape(value: ir.Value, facts: KernelFacts) -> tuple[int, ...]:
     return tuple(map(facts.at_typical, facts.types[value].shape))

@@ -26,6 +26,7 @@ from onnxweave.passes.merge import apply_merges, find_merges
 from onnxweave.passes.products import find_products, split_bias
 from onnxweave.passes.simplify import remove_unused, simplify
 from onnxweave.passes.unfold_attention import find_folded, unfold
+from onnxweave.planner.kernel_facts import KernelFacts
 
 _UNFOLD = "unfold attention"
 
@@ -56,7 +57,7 @@ class Rewriter:
 
         model = make()
         simplify(model, self.shapes)
-        facts = Facts.of(model.graph, self.shapes, draft.facts.matrix)
+        facts = KernelFacts(model.graph, Facts.of(model.graph, self.shapes), draft.facts.matrix)
         before = planned_launches(draft.model.graph, draft.facts)
         after = planned_launches(model.graph, facts)
         if after > before or (after == before and name != _UNFOLD):  # Ours was asked for.
@@ -69,9 +70,9 @@ class Rewriter:
         record = Rewrite(name, True, what, before - after)
         return Draft(model, facts, removed, (*draft.rewrites, record))
 
-    def _copy(self, draft: Draft) -> tuple[ir.Model, Facts, Editor]:
+    def _copy(self, draft: Draft) -> tuple[ir.Model, KernelFacts, Editor]:
         model = self.workspace.deserialize(self.workspace.serialize(draft.model))
-        facts = Facts.of(model.graph, self.shapes, draft.facts.matrix)
+        facts = KernelFacts(model.graph, Facts.of(model.graph, self.shapes), draft.facts.matrix)
         return model, facts, Editor(model, self.workspace, draft.removed)
 
     def _unfolded(self, draft: Draft) -> ir.Model:
@@ -113,10 +114,12 @@ class Rewriter:
             records.append(Rewrite("split bias", True, what, sum(p.feeds_kernel for p in split)))
         unused = remove_unused(draft.model.graph)
         removed.update({str(node.name): "folded into a merged weight" for node in unused})
-        facts = Facts.of(draft.model.graph, self.shapes, draft.facts.matrix)
+        facts = KernelFacts(
+            draft.model.graph, Facts.of(draft.model.graph, self.shapes), draft.facts.matrix
+        )
         return Draft(draft.model, facts, removed, (*draft.rewrites, *records))
 
 
-def _fusable_attention(model: ir.Model, facts: Facts) -> list[Attention]:
+def _fusable_attention(model: ir.Model, facts: KernelFacts) -> list[Attention]:
     left = (found for found in find_attention(model.graph, facts) if found.last not in facts.chains)
     return [found for found in left if would_fuse(found, facts)]

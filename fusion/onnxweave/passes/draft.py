@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxweave.analysis.facts import Facts
+from onnxweave.planner.kernel_facts import KernelFacts
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Rewrite:
 @dataclass(frozen=True)
 class Draft:
     model: ir.Model
-    facts: Facts
+    facts: KernelFacts
     removed: Mapping[str, str]  # The names of the nodes that are gone, with the reasons.
     rewrites: tuple[Rewrite, ...] = ()
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_nodes, has_body, operator_name
-from onnxweave.analysis.facts import Facts
 from onnxweave.passes.standard_attention import EXPANDED_OPSET
 from onnxweave.planner.groups import plan
+from onnxweave.planner.kernel_facts import KernelFacts
 
 _VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout"})
 _WITH_BIAS = frozenset({"Conv", "ConvTranspose", "Gemm"})
@@ -20,12 +20,12 @@ _SHORTEST_FUSED_FP32 = 256
 _BIAS_ALIGNMENT_FP32 = 16
 
 
-def planned_launches(graph: ir.Graph, facts: Facts) -> int:
+def planned_launches(graph: ir.Graph, facts: KernelFacts) -> int:
     chosen = plan(graph, facts, {})
     return len(chosen.groups) + sum(_launches(node, facts) for node in chosen.skipped)
 
 
-def extra_attention_launches(graph: ir.Graph, facts: Facts) -> int:
+def extra_attention_launches(graph: ir.Graph, facts: KernelFacts) -> int:
     """What attention operators launch beyond one a node, unless ORT expands them into nodes."""
     nodes = (node for node in all_nodes(graph) if not _is_expanded(node, facts))
     return sum(_attention_launches(node, facts) - 1 for node in nodes)
@@ -43,7 +43,7 @@ def has_fused_attention(
     return dtype == ir.DataType.FLOAT16
 
 
-def _launches(node: ir.Node, facts: Facts) -> int:
+def _launches(node: ir.Node, facts: KernelFacts) -> int:
     name, output = operator_name(node), node.outputs[0]
     if output in facts.constant or output in facts.on_host or has_body(node):
         return 0
@@ -52,7 +52,7 @@ def _launches(node: ir.Node, facts: Facts) -> int:
     return 1 + _has(node, 2) if name in _WITH_BIAS else _attention_launches(node, facts)
 
 
-def _attention_launches(node: ir.Node, facts: Facts) -> int:
+def _attention_launches(node: ir.Node, facts: KernelFacts) -> int:
     """1 for any other operator."""
     name = operator_name(node)
     if name == "Attention":
@@ -75,7 +75,7 @@ def _attention_launches(node: ir.Node, facts: Facts) -> int:
     return 1 + _has(node, 3) + _has(node, 6) if is_fused else _UNFUSED_ATTENTION
 
 
-def _standard_launches(node: ir.Node, facts: Facts) -> int:
+def _standard_launches(node: ir.Node, facts: KernelFacts) -> int:
     """A fused kernel, and those around it.
 
     A mask of an odd length takes a path with one fewer, and grouped heads may take several more.
@@ -87,7 +87,7 @@ def _standard_launches(node: ir.Node, facts: Facts) -> int:
     return 1 + transposes + masking + 4 * _has(node, 4)
 
 
-def _is_expanded(node: ir.Node, facts: Facts) -> bool:
+def _is_expanded(node: ir.Node, facts: KernelFacts) -> bool:
     return operator_name(node) == "Attention" and facts.opsets[""] >= EXPANDED_OPSET
 
 

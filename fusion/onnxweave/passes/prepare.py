@@ -18,6 +18,7 @@ from onnxweave.passes.apply import Rewriter
 from onnxweave.passes.draft import Draft, Rewrite
 from onnxweave.passes.launches import extra_attention_launches
 from onnxweave.passes.simplify import simplify
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.policy import LIBRARY, Policy
 
 
@@ -27,7 +28,7 @@ class Prepared:
 
     graph: ir.Graph
     proto: onnx.ModelProto
-    facts: Facts
+    facts: KernelFacts
     launches_before: int
     removed: Mapping[ir.Node, str]  # Nodes of the original, with the reasons.
     added: frozenset[str]  # The names of the nodes that rewrites made.
@@ -47,7 +48,9 @@ def prepare(
         freeze_inputs(model, inputs.shapes)
     originals = {str(node.name): node for node in all_nodes(model.graph)}
     removed = {str(node.name): reason for node, reason in simplify(model, inputs.shapes).items()}
-    draft = Draft(model, Facts.of(model.graph, inputs.shapes, matrix), removed)
+    draft = Draft(
+        model, KernelFacts(model.graph, Facts.of(model.graph, inputs.shapes), matrix), removed
+    )
     launches += extra_attention_launches(model.graph, draft.facts)
     draft = Rewriter(inputs.shapes, workspace, matches).rewrite(draft)
     model, facts = draft.model, draft.facts
@@ -65,7 +68,7 @@ def prepare(
     )
 
 
-def _declare_fixed_shapes(graph: ir.Graph, facts: Facts) -> None:
+def _declare_fixed_shapes(graph: ir.Graph, facts: KernelFacts) -> None:
     for value in (value for node in graph for value in node.outputs if value.shape is not None):
         if (kind := facts.types.get(value)) and isinstance(kind.count, int):
             value.shape = ir.Shape(map(facts.at_typical, kind.shape))

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_nodes, operator_name
-from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.matrix.attention import LARGEST_HEAD
 from onnxweave.kernels.operators.products import Product
 from onnxweave.passes.contrib_attention import read_contrib
 from onnxweave.passes.editor import Editor
 from onnxweave.passes.heads import Folded
 from onnxweave.passes.standard_attention import read_standard
+from onnxweave.planner.kernel_facts import KernelFacts
 
 # The reader of each, and the inputs that it covers.
 _OPERATORS = {
@@ -29,19 +29,19 @@ _OPERATORS = {
 }
 
 
-def find_folded(graph: ir.Graph, facts: Facts) -> list[Folded]:
+def find_folded(graph: ir.Graph, facts: KernelFacts) -> list[Folded]:
     """Those that the policy wants, in a form that we cover."""
     nodes = (node for node in all_nodes(graph) if operator_name(node) in _OPERATORS)
     return [found for node in nodes if (found := _read(node, facts))]
 
 
-def unfold(found: Sequence[Folded], facts: Facts, editor: Editor) -> None:
+def unfold(found: Sequence[Folded], facts: KernelFacts, editor: Editor) -> None:
     for folded in reversed(found):  # `facts` knows nothing of a result that has been replaced.
         editor.move_before(folded.node)
         editor.replace(folded.node, *folded.builder(folded, facts, editor).build())
 
 
-def _read(node: ir.Node, facts: Facts) -> Folded | None:
+def _read(node: ir.Node, facts: KernelFacts) -> Folded | None:
     read, listed = _OPERATORS[operator_name(node)]
     names = listed.split()
     inputs = {name: value for name, value in zip(names, node.inputs, strict=False) if value}

@@ -15,6 +15,7 @@ from onnxweave.kernels.loops import Rows, Shape
 from onnxweave.kernels.operators.base import Kind, Operator
 from onnxweave.kernels.spread import chunk_count
 from onnxweave.planner import neighbours
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.sizes import product
 
 # Bounds a kernel's code and registers.
@@ -57,7 +58,7 @@ def data_inputs(node: ir.Node, facts: Facts) -> dict[int, ir.Value]:
 
 
 def grow(
-    node: ir.Node, inside: Mapping[ir.Value, Cone], facts: Facts
+    node: ir.Node, inside: Mapping[ir.Value, Cone], facts: KernelFacts
 ) -> dict[ir.Value, Cone] | None:
     """The cones of the node's outputs, if it can join the launch that computes `inside`."""
     operator, inputs = facts.operators[node], data_inputs(node, facts)
@@ -97,7 +98,7 @@ def grow(
 
 
 def _grow_product(
-    node: ir.Node, inside: Mapping[ir.Value, Cone], facts: Facts
+    node: ir.Node, inside: Mapping[ir.Value, Cone], facts: KernelFacts
 ) -> dict[ir.Value, Cone] | None:
     """Its operands are not evaluated for each element, so they cost what follows it nothing."""
     if any(o is None or _is_wasteful(*o) for o in neighbours.operands(node, inside, facts)):
@@ -114,7 +115,7 @@ def _is_wasteful(cone: Cone, repeats: int) -> bool:
     return cone.cost > _FREE_COST and repeats * cone.cost > _LAUNCH_COST
 
 
-def _rows(operator: Operator, within: Mapping[int, Cone], facts: Facts) -> Cone | None:
+def _rows(operator: Operator, within: Mapping[int, Cone], facts: KernelFacts) -> Cone | None:
     """The rows that the results belong to, or None if the operator would leave its inputs' rows."""
     reduced = {position: cone for position, cone in within.items() if cone.rows}
     found = {(cone.rows, cone.chunks) for cone in reduced.values()}
@@ -146,7 +147,7 @@ def _stays_in_row(cone: Cone, shape: Shape, target: Shape) -> bool:
     return is_plain and along == cone.rows and not along.scattered
 
 
-def cones_of(nodes: list[ir.Node], facts: Facts) -> dict[ir.Value, Cone] | None:
+def cones_of(nodes: list[ir.Node], facts: KernelFacts) -> dict[ir.Value, Cone] | None:
     """The cones within one launch of `nodes`, which are sorted, if they can share one."""
     cones: dict[ir.Value, Cone] = {}
     for node in nodes:

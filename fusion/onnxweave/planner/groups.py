@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_graphs, has_body, values_read
-from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.planner.cones import cones_of
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.neighbours import is_matrix, is_product
 from onnxweave.planner.waves import find_waves, tensors_needed
 
@@ -39,7 +39,7 @@ class Plan:
     skipped: Mapping[ir.Node, str]
 
 
-def plan(graph: ir.Graph, facts: Facts, excluded: Mapping[str, str]) -> Plan:
+def plan(graph: ir.Graph, facts: KernelFacts, excluded: Mapping[str, str]) -> Plan:
     """`excluded` has the names of nodes to leave alone, with the reasons."""
     plans = [_plan_one(scope, facts, excluded) for scope in all_graphs(graph)]
     return Plan(
@@ -48,7 +48,7 @@ def plan(graph: ir.Graph, facts: Facts, excluded: Mapping[str, str]) -> Plan:
     )
 
 
-def _plan_one(graph: ir.Graph, facts: Facts, excluded: Mapping[str, str]) -> Plan:
+def _plan_one(graph: ir.Graph, facts: KernelFacts, excluded: Mapping[str, str]) -> Plan:
     skipped = {node: why for node in graph if (why := _obstacle(node, facts, excluded))}
     fusable = {node for node in graph if node not in skipped}
     facts = facts.among(fusable)
@@ -79,7 +79,7 @@ def _plan_one(graph: ir.Graph, facts: Facts, excluded: Mapping[str, str]) -> Pla
     return Plan(tuple(groups), {node: skipped[node] for node in graph if node in skipped})
 
 
-def _obstacle(node: ir.Node, facts: Facts, excluded: Mapping[str, str]) -> str:
+def _obstacle(node: ir.Node, facts: KernelFacts, excluded: Mapping[str, str]) -> str:
     if node.outputs[0] in facts.constant:
         return "its inputs are constants: ORT computes it once, on loading the model"
     if node.outputs[0] in facts.on_host:
@@ -97,7 +97,7 @@ def _obstacle(node: ir.Node, facts: Facts, excluded: Mapping[str, str]) -> str:
     return ""
 
 
-def _launching(nodes: Sequence[ir.Node], facts: Facts) -> tuple[ir.Node, ...]:
+def _launching(nodes: Sequence[ir.Node], facts: KernelFacts) -> tuple[ir.Node, ...]:
     """ORT copies a view only if it is an output of the model."""
     return tuple(
         node
@@ -106,7 +106,7 @@ def _launching(nodes: Sequence[ir.Node], facts: Facts) -> tuple[ir.Node, ...]:
     )
 
 
-def _batches(wave: Sequence[list[ir.Node]], facts: Facts) -> Iterator[list[ir.Node]]:
+def _batches(wave: Sequence[list[ir.Node]], facts: KernelFacts) -> Iterator[list[ir.Node]]:
     """Splits a wave where it would pass a limit, between clusters if possible."""
     batch: list[ir.Node] = []
     load = _Load(0, 0, 0, 0, 0)
@@ -121,7 +121,7 @@ def _batches(wave: Sequence[list[ir.Node]], facts: Facts) -> Iterator[list[ir.No
     yield batch
 
 
-def _pieces(cluster: list[ir.Node], facts: Facts) -> list[list[ir.Node]]:
+def _pieces(cluster: list[ir.Node], facts: KernelFacts) -> list[list[ir.Node]]:
     """An attention chain is never cut."""
     chains = ((n, facts.chains.get(node)) for n, node in enumerate(cluster) if n)
     cuts = [n for n, chain in chains if chain is None or cluster[n] is chain.nodes[0]]
@@ -144,7 +144,7 @@ class _Load:
     products: int
 
     @classmethod
-    def of(cls, nodes: Sequence[ir.Node], facts: Facts) -> _Load:
+    def of(cls, nodes: Sequence[ir.Node], facts: KernelFacts) -> _Load:
         inside = set(nodes)
         inputs = {v for n in nodes for v in tensors_needed(n, facts) if v.producer() not in inside}
         outputs = [
@@ -173,7 +173,7 @@ class _Load:
         )
 
 
-def _without_outer_views(nodes: Sequence[ir.Node], facts: Facts) -> list[ir.Node]:
+def _without_outer_views(nodes: Sequence[ir.Node], facts: KernelFacts) -> list[ir.Node]:
     """A view that nothing in the launch reads is free in ORT, and would cost a store here."""
     kept: list[ir.Node] = []
     read: set[ir.Value] = set()
@@ -184,7 +184,9 @@ def _without_outer_views(nodes: Sequence[ir.Node], facts: Facts) -> list[ir.Node
     return kept[::-1]
 
 
-def _stored_values(graph: ir.Graph, facts: Facts, homes: Mapping[ir.Node, int]) -> set[ir.Value]:
+def _stored_values(
+    graph: ir.Graph, facts: KernelFacts, homes: Mapping[ir.Node, int]
+) -> set[ir.Value]:
     """The values that are read outside the group that computes them."""
     stored, needed = set(graph.outputs), set(graph.outputs)
     for node in reversed(graph):

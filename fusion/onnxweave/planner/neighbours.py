@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.loops import Rows
 from onnxweave.kernels.matrix.routes import is_move
 from onnxweave.kernels.matrix.tiles import THIN, depth_chunks
 from onnxweave.kernels.operators.base import Kind, Operator
 from onnxweave.kernels.operators.products import Product
+from onnxweave.planner.kernel_facts import KernelFacts
 
 if TYPE_CHECKING:
     from onnxweave.planner.cones import Cone
@@ -35,17 +35,17 @@ class Path:
     moves: tuple[tuple[ir.Node, int, int], ...] = ()
 
 
-def is_matrix(node: ir.Node, facts: Facts) -> bool:
+def is_matrix(node: ir.Node, facts: KernelFacts) -> bool:
     operator = facts.operators.get(node)
     return node in facts.chains or (operator is not None and operator.kind is Kind.MATRIX)
 
 
-def is_product(node: ir.Node, facts: Facts) -> bool:
+def is_product(node: ir.Node, facts: KernelFacts) -> bool:
     """Whether it is a MatMul, Gemm or Conv that we have a kernel for, and may take."""
     return isinstance(facts.operators.get(node), Product)
 
 
-def chunks_of(product: ir.Node, facts: Facts) -> int:
+def chunks_of(product: ir.Node, facts: KernelFacts) -> int:
     operator = facts.operators[product]
     assert isinstance(operator, Product)
     count = facts.matrix.target.multiprocessors
@@ -53,7 +53,7 @@ def chunks_of(product: ir.Node, facts: Facts) -> int:
 
 
 def operands(
-    node: ir.Node, inside: Mapping[ir.Value, Cone], facts: Facts
+    node: ir.Node, inside: Mapping[ir.Value, Cone], facts: KernelFacts
 ) -> Iterator[tuple[Cone, int] | None]:
     """Each cone that the kernel would compute, with its extra evaluations; None if it cannot.
 
@@ -77,7 +77,7 @@ def operands(
 
 
 def paths_after(
-    node: ir.Node, within: Mapping[int, Cone], facts: Facts
+    node: ir.Node, within: Mapping[int, Cone], facts: KernelFacts
 ) -> list[tuple[Path, ...]] | None:
     """For each output, if the kernels that hold the node's inputs can go on to compute it."""
     operator = facts.operators[node]
@@ -118,7 +118,7 @@ def _keeps_order(operator: Operator, position: int) -> bool:
     return operator.kind is Kind.VIEW or (operator.aligned(position) and padded == operator.shape)
 
 
-def _takes_norm(node: ir.Node, position: int, cone: Cone, facts: Facts) -> bool:
+def _takes_norm(node: ir.Node, position: int, cone: Cone, facts: KernelFacts) -> bool:
     """Every block would reduce the rows again, so they must be few whatever the input."""
     operator = facts.operators[node]
     if node in facts.chains or not isinstance(operator, Product) or position != 0:
@@ -133,7 +133,7 @@ def _takes_norm(node: ir.Node, position: int, cone: Cone, facts: Facts) -> bool:
     )
 
 
-def _evaluations(operator: Operator, position: int, facts: Facts) -> int:
+def _evaluations(operator: Operator, position: int, facts: KernelFacts) -> int:
     if not isinstance(operator, Product) or (side := operator.side(position)) is None:
         return facts.at_typical(operator.outputs[0].count)
     problem = operator.problem

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.region import Attention, Move, Part, Route
 from onnxweave.planner.cones import Cone
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.neighbours import Path, chunks_of
 
 
@@ -18,7 +18,7 @@ def routed_parts(
     outputs: Sequence[ir.Value],
     cones: Mapping[ir.Value, Cone],
     numbers: Mapping[ir.Value, int],
-    facts: Facts,
+    facts: KernelFacts,
 ) -> Iterator[Part]:
     steps = {node: number for number, node in enumerate(nodes)}
     by_source: dict[Hashable, list[tuple[ir.Value, Path]]] = defaultdict(list)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from onnxweave.errors import Unsupported
 from onnxweave.kernels.matrix.target import Target
 from onnxweave.kernels.matrix.tiles import THIN
-from onnxweave.kernels.operators import OPERATORS, PRODUCTS
 from onnxweave.kernels.operators.base import Operator
 from onnxweave.kernels.operators.convolution import Conv, DepthwiseConv
 from onnxweave.kernels.operators.products import Product
@@ -26,20 +25,13 @@ class Policy:
     mode: str = "library"
     target: Target = field(default_factory=Target)
 
-    def kernel_for(self, name: str) -> type[Operator]:
-        if name in PRODUCTS and self.mode != "library":
-            return PRODUCTS[name]
-        if name in PRODUCTS or name == "ConvTranspose":
-            raise Unsupported(_WITH_LIBRARY)
-        if name not in OPERATORS:
-            raise Unsupported("there is no kernel for this operator")
-        return OPERATORS[name]
-
     def takes_rows(self, rows: int) -> bool:
         """Whether a product with that many is ours."""
         return self.mode == "own" or (self.mode == "auto" and rows <= THIN)
 
     def admit(self, operator: Operator, at_typical: Callable[[Size], int]) -> Operator:
+        if self.mode == "library" and isinstance(operator, Product):
+            raise Unsupported(_WITH_LIBRARY)
         if isinstance(operator, Conv) and _is_direct(operator, at_typical):
             return DepthwiseConv.of(operator)
         if self.mode != "own" and not is_bandwidth_bound(operator, at_typical):

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxweave import sizes
-from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.index_bounds import index_checks
 from onnxweave.kernels.loops import TensorType
 from onnxweave.kernels.region import Part, Region, Step
 from onnxweave.planner.cones import Cone, cones_of, data_inputs
 from onnxweave.planner.groups import Group
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.parts import routed_parts
 from onnxweave.planner.union_find import connected
 from onnxweave.planner.waves import tensors_needed
@@ -50,7 +50,7 @@ class Site:
         return repr(self.region)
 
 
-def lift(group: Group, facts: Facts) -> Site:
+def lift(group: Group, facts: KernelFacts) -> Site:
     nodes, facts = list(group.nodes), facts.among(set(group.nodes))
     cones = cones_of(nodes, facts)
     assert cones is not None, "the planner makes only groups that can share a launch"
@@ -114,14 +114,14 @@ def _outside(values: Iterable[ir.Value], inside: Mapping[ir.Value, Cone]) -> lis
     return [value for value in dict.fromkeys(values) if value not in inside]
 
 
-def _step(node: ir.Node, numbers: Mapping[ir.Value, int], facts: Facts) -> Step:
+def _step(node: ir.Node, numbers: Mapping[ir.Value, int], facts: KernelFacts) -> Step:
     data = data_inputs(node, facts)
     inputs = (numbers[data[p]] if p in data else None for p in range(len(node.inputs)))
     return Step(facts.operators[node], tuple(inputs), tuple(numbers[v] for v in node.outputs))
 
 
 def _parts(
-    outputs: Sequence[ir.Value], cones: Mapping[ir.Value, Cone], facts: Facts
+    outputs: Sequence[ir.Value], cones: Mapping[ir.Value, Cone], facts: KernelFacts
 ) -> list[tuple[list[ir.Value], Cone]]:
     """Outputs that have work in common come from one kernel, if they have one size or one set of
     rows. Each part comes with a cone that has its rows."""
@@ -171,7 +171,7 @@ def _renamed(size: Size, symbols: dict[Atom, Expr]) -> Size:
 class _Binder:
     """Finds the graph's sizes in the shapes of a call's inputs, adding inputs where it must."""
 
-    def __init__(self, facts: Facts, inputs: Iterable[ir.Value]) -> None:
+    def __init__(self, facts: KernelFacts, inputs: Iterable[ir.Value]) -> None:
         self.inputs: dict[ir.Value, TensorType] = {}
         self._facts = facts
         self._dimensions: dict[Size, Expr] = {}

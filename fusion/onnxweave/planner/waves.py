@@ -17,6 +17,7 @@ from onnxweave.analysis.dependences import values_read
 from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.planner.cones import Cone, cones_of, data_inputs, grow
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.union_find import connected
 
 _LARGEST_MERGE = 256  # Nodes. Trying a merge takes time in proportion.
@@ -53,7 +54,7 @@ def tensors_needed(node: ir.Node, facts: Facts) -> list[ir.Value]:
 
 
 def find_waves(
-    graph: ir.Graph, facts: Facts, fusable: Collection[ir.Node]
+    graph: ir.Graph, facts: KernelFacts, fusable: Collection[ir.Node]
 ) -> list[list[list[ir.Node]]]:
     """Each wave as its clusters: sorted lists of nodes, with no dependence between two lists."""
     sources = {
@@ -75,7 +76,7 @@ def find_waves(
     return [waves[time] for time in sorted(waves)]
 
 
-def _awaited(node: ir.Node, facts: Facts) -> list[ir.Value]:
+def _awaited(node: ir.Node, facts: KernelFacts) -> list[ir.Value]:
     """An attention chain starts once all that it reads is ready, so that it stays in one wave."""
     chain = facts.chains.get(node)
     if chain is None or node is not chain.nodes[0]:
@@ -94,7 +95,7 @@ def _producers(values: Iterable[ir.Value]) -> Iterator[ir.Node]:
 
 
 def _earliest_times(
-    sources: dict[ir.Node, list[ir.Value]], facts: Facts, fusable: Collection[ir.Node]
+    sources: dict[ir.Node, list[ir.Value]], facts: KernelFacts, fusable: Collection[ir.Node]
 ) -> dict[ir.Node, int]:
     times: dict[ir.Node, int] = {}
     cones: dict[int, dict[ir.Value, Cone]] = defaultdict(dict)  # By time.
@@ -116,7 +117,7 @@ def _earliest_times(
     return times
 
 
-def _is_free_view(node: ir.Node, facts: Facts, wave: Collection[ir.Value]) -> bool:
+def _is_free_view(node: ir.Node, facts: KernelFacts, wave: Collection[ir.Value]) -> bool:
     """A view of something in memory. It must not hold back the nodes that wait for it."""
     is_view = facts.operators[node].kind is Kind.VIEW and not node.outputs[0].is_graph_output()
     return is_view and node.inputs[0] not in wave
@@ -126,7 +127,7 @@ def _sink(
     clusters: list[_Cluster],
     sources: dict[ir.Node, list[ir.Value]],
     times: dict[ir.Node, int],
-    facts: Facts,
+    facts: KernelFacts,
 ) -> list[_Cluster]:
     """Delays each cluster until it is needed, and merges it into its consumers where it can.
 

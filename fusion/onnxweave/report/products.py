@@ -13,6 +13,7 @@ from onnxweave.passes.draft import counted
 from onnxweave.passes.launches import planned_launches
 from onnxweave.passes.prepare import Prepared
 from onnxweave.planner.fusion import Fusion
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.neighbours import is_product
 from onnxweave.report.schema import Matmul
 
@@ -32,7 +33,9 @@ def matmul_report(prepared: Prepared, fusion: Fusion, shapes: Shapes, mode: str)
         advice = f"Our kernels take {own} of {counted(len(products), 'product')}"
         advice += ", with fp32 rounded to TF32. " if tf32 else ". "
     if facts.matrix.mode == "auto" and left:
-        eager = Facts.of(prepared.graph, shapes, replace(facts.matrix, mode="own"))
+        eager = KernelFacts(
+            prepared.graph, Facts.of(prepared.graph, shapes), replace(facts.matrix, mode="own")
+        )
         if more := sum(is_product(node, eager) for node in left):
             launches = planned_launches(prepared.graph, eager)
             advice += (

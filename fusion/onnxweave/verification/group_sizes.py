@@ -9,7 +9,7 @@ import numpy as np
 from onnxweave import sizes
 from onnxweave.analysis.facts import Facts
 from onnxweave.build.inject import Call
-from onnxweave.sizes import Expr, Size
+from onnxweave.sizes import Expr
 from onnxweave.verification.samples import Feeds
 
 _VECTOR = 8  # The most elements in one access.
@@ -25,8 +25,8 @@ def at_other_sizes(
 ) -> Iterator[tuple[str, Feeds, Feeds]]:
     """Each with values drawn from `plain`, and from `harsh`. The call takes all of these sizes."""
     shapes = [facts.types[value].shape for value in call.site.inputs]
-    symbols = [s for shape in shapes for size in shape for s in _symbols_in(size)]
-    typical = {symbol: facts.typical[symbol] for symbol in symbols}
+    symbols = [s for shape in shapes for size in shape for s in sizes.symbols_in(size)]
+    typical = {symbol: facts.at_typical(symbol) for symbol in symbols}
     seen, rng = [[array.shape for array in plain.values()]], np.random.default_rng(0)
 
     def drawn(sources: Sequence[Feeds], wanted: Sequence[tuple[int, ...]]) -> Feeds:
@@ -59,14 +59,6 @@ def _choices(
             yield "a long axis", {**{s: min(n, _FEW) for s, n in typical.items()}, **long}
     for symbol in list(typical)[:_MOST_AXES]:
         yield "an axis of size 1", {**few, symbol: 1}
-
-
-def _symbols_in(size: Size) -> Iterator[Expr]:
-    for atom in sizes.atoms(size):
-        if atom.op == "symbol":
-            yield sizes.of_atom(atom)
-        else:
-            yield from (symbol for argument in atom.args for symbol in _symbols_in(argument))
 
 
 def _fits(call: Call, shapes: list[tuple[int, ...]]) -> bool:

@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 import onnxweave
 from onnxweave import sizes
-from onnxweave.analysis.facts import Facts
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.kernels.generate import ENTRY
 from onnxweave.kernels.lower import scratch_bytes
@@ -18,6 +17,7 @@ from onnxweave.kernels.settings import tuned
 from onnxweave.kernels.variants import variants
 from onnxweave.passes.simplify import simplify
 from onnxweave.planner.groups import plan
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.policy import Policy
 from onnxweave.planner.regions import lift
 from tests.helpers import parse, stock
@@ -35,7 +35,9 @@ class Kernels:
         model = ir.from_proto(parse(text.replace("{T}", kind), opset))
         self._graph, self.dims = model.graph, dims or {}
         simplify(model, self._shapes(self.dims))
-        facts = Facts.of(self._graph, self._shapes(self.dims), Policy("own", Target(**target)))
+        facts = KernelFacts.under(
+            self._graph, self._shapes(self.dims), Policy("own", Target(**target))
+        )
         found = plan(self._graph, facts, {})
         assert len(found.groups) == 1 and not found.skipped, found
         self.site = lift(found.groups[0], facts)
