@@ -31,6 +31,12 @@ class Work:
     traffic: Size = 0  # Between the blocks and L2, if that is more than `bytes`.
     registers: Size = 32  # Of a thread.
     shared_bytes: Size = 0  # Of a block.
+    weights: Size = 0  # Of `bytes`, those that no recent launch has left in L2. A KV cache counts.
+    lead_trips: Size = 1  # Of `round_trips`, those before or after the bulk of the block's work.
+    issued: Size = 0  # `operations` with the padding of tiles, if that is more.
+    shared_traffic: Size = 0  # Bytes to and from shared memory.
+    small_blocks: Size = 0  # Of `blocks`, the last ones, which have less to do than the others.
+    small_percent: Size = 100  # What one of those does, beside one of the others.
 
     def map_sizes(self, change: Callable[[Size], Size]) -> Work:
         sizes = (field.name for field in fields(self)[1:])

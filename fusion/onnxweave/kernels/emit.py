@@ -126,13 +126,18 @@ class Emitter:
         if isinstance(condition, int):
             return self.value(value.then if condition else value.otherwise, lanes)
         results = [self.writer.variable(dtypes.register_type(value.dtype)) for _ in lanes.points]
+        test = self.writer.size(condition)
+        before, counts = self.writer.instructions, list[Size]()
         for header, side in (
-            (f"if ({self.writer.size(condition)})", value.then),
+            (f"if ({test})", value.then),
             ("else", value.otherwise),
         ):
+            self.writer.instructions = 0
             with self.writer.scope(header):
                 for result, name in zip(results, self.value(side, lanes), strict=True):
                     self.writer.line(f"{result} = {name};")
+            counts.append(self.writer.instructions)
+        self.writer.instructions = before + sizes.maximum(*counts)
         return results
 
     def _reduce(self, value: Reduce, extent: Size, lanes: Lanes) -> list[str]:

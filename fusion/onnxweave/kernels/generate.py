@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 
+from onnxweave.cost.work import Unit, Work
 from onnxweave.cuda.targets import PTX_ARCHITECTURE, TENSOR_ARCHITECTURE
+from onnxweave.kernels.accesses import bytes_written
 from onnxweave.kernels.dtypes import memory_type
 from onnxweave.kernels.emit import Emitter
 from onnxweave.kernels.loops import Nest
@@ -43,6 +45,7 @@ class Source:
     condition: Size
     arch: str  # The oldest that it can be compiled for.
     threads: int
+    work: Work
 
 
 def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size], int]) -> Source:
@@ -53,10 +56,13 @@ def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size],
     elif isinstance(nest, AttentionNest):
         kernel = schedule_attention(nest, emitter, at_typical, style.may_be_thin)
     elif nest.column:
-        kernel = Scheduled("", *schedule_rows(nest, emitter, at_typical, style.may_bound))
+        work, condition = schedule_rows(nest, emitter, at_typical, style.may_bound)
+        kernel = Scheduled("", work.blocks, condition)
     else:
-        blocks, threads = schedule_pointwise(nest, emitter)
-        kernel = Scheduled("", blocks, threads=threads)
+        work = schedule_pointwise(nest, emitter)
+        kernel = Scheduled("", work.blocks, threads=at_typical(work.threads))
+    if not isinstance(nest, Nest):  # Its products are not counted yet.
+        work = Work(Unit.FP32, kernel.blocks, kernel.threads, bytes_written(nest.stores), 0, 1)
     parameters = [
         *(f"const {memory_type(t)}* __restrict__ t{n}" for n, t in emitter.loaded.items()),
         *(f"{memory_type(t)}* __restrict__ t{n}" for n, t in emitter.stored.items()),
@@ -73,7 +79,14 @@ def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size],
     arch = TENSOR_ARCHITECTURE if kernel.uses_mma else PTX_ARCHITECTURE
     scalars = tuple(writer.parameters)
     return Source(
-        "\n".join(lines), kernel.blocks, tensors, scalars, kernel.condition, arch, kernel.threads
+        "\n".join(lines),
+        kernel.blocks,
+        tensors,
+        scalars,
+        kernel.condition,
+        arch,
+        kernel.threads,
+        work,
     )
 
 

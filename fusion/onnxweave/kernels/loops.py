@@ -79,6 +79,7 @@ class SizeValue(Value):
 class Load(Value):
     tensor: int
     offset: Size
+    count: Size  # The elements of the tensor.
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,29 +5,48 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from onnx_ir import DataType
+
 from onnxweave import sizes
+from onnxweave.cost.work import Unit, Work
+from onnxweave.kernels.accesses import bytes_read, bytes_written, round_trips
 from onnxweave.kernels.dtypes import item_bytes
 from onnxweave.kernels.emit import Emitter, Lanes
 from onnxweave.kernels.indexing import index_of
 from onnxweave.kernels.loops import Axis, Load, Nest, Reduce
 from onnxweave.kernels.writer import BLOCK_THREADS
-from onnxweave.sizes import Expr, Size, ceil_div, less, product
+from onnxweave.sizes import Expr, Size, ceil_div, less, maximum, product
 
 # The most bytes of one tensor that a thread holds, which bounds its registers.
 _THREAD_BYTES = 64
 _SECTOR_PAIR_BYTES = 64
 
 
-def schedule_pointwise(nest: Nest, emitter: Emitter) -> tuple[Size, int]:
-    """Writes the kernel's body, and returns its blocks and the threads of each."""
+def schedule_pointwise(nest: Nest, emitter: Emitter) -> Work:
+    """Writes the kernel's body."""
     offered = pointwise_settings(nest, emitter.alignment)
     setting = nest.setting if nest.setting in offered else offered[0]
     width, threads = setting["width"], setting["threads"]
     position = f"{emitter.writer.index_type}(blockIdx.x) * {threads} + threadIdx.x"
     thread = emitter.writer.index(position, sizes.symbol("launched"))
     if (across := _transposed_axis(nest)) is not None:
-        return ceil_div(_tiled(nest, emitter, thread, across, width), threads), threads
-    return ceil_div(_flat(nest, emitter, thread, width, setting["vectors"]), threads), threads
+        busy = _tiled(nest, emitter, thread, across, width)
+    else:
+        busy = _flat(nest, emitter, thread, width, setting["vectors"])
+    trips = round_trips(store.value for store in nest.stores)
+    return nest_work(
+        nest, ceil_div(busy, threads), threads, busy * emitter.writer.instructions, trips
+    )
+
+
+def nest_work(nest: Nest, blocks: Size, threads: int, instructions: Size, trips: Size) -> Work:
+    """Any instruction takes the place of a multiplication with an addition."""
+    stores = nest.stores + nest.row_stores
+    moved = bytes_read(store.value for store in stores) + bytes_written(stores)
+    is_double = any(value.dtype == DataType.DOUBLE for value in nest.values())
+    unit = Unit.FP64 if is_double else Unit.FP32
+    issued = 0 if is_double else 2 * instructions  # Indices and accesses do not need fp64's unit.
+    return Work(unit, blocks, threads, moved, instructions, maximum(trips, 1), issued=issued)
 
 
 def pointwise_settings(nest: Nest, alignment: int) -> list[dict[str, int]]:
@@ -71,7 +90,8 @@ def _flat(nest: Nest, emitter: Emitter, thread: Expr, width: int, each: int) -> 
             offsets = (first + v * vectors * width + n for v in range(each) for n in range(width))
             emitter.stores(nest.stores, Lanes([point(nest.axes, offset) for offset in offsets]))
     if left_over != 0:
-        with emitter.writer.when(less(vectors - 1, thread) * less(thread, vectors + left_over)):
+        is_left = less(vectors - 1, thread) * less(thread, vectors + left_over)
+        with emitter.writer.repeated(int(vectors == 0)), emitter.writer.when(is_left):
             offset = emitter.writer.size(thread + vectors * (width - 1))
             emitter.stores(
                 nest.stores, Lanes([point(nest.axes, emitter.writer.index(offset, count))])

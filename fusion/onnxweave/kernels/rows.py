@@ -9,13 +9,15 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxweave import sizes
+from onnxweave.cost.work import Work
 from onnxweave.kernels import dtypes
+from onnxweave.kernels.accesses import bytes_read, bytes_written, round_trips
 from onnxweave.kernels.emit import Emitter, Lanes
 from onnxweave.kernels.loops import Apply, Axis, Load, Nest, Reduce, Value
-from onnxweave.kernels.pointwise import point, vector_width
+from onnxweave.kernels.pointwise import nest_work, point, vector_width
 from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.sizes import Expr, Size, ceil_div, less, minimum, product, promised
 
@@ -35,8 +37,8 @@ class Team:
 
 def schedule_rows(
     nest: Nest, emitter: Emitter, at_typical: Callable[[Size], int], may_bound: bool
-) -> tuple[Size, Size]:
-    """Writes the kernel's body. Returns its blocks, and the condition under which it is right.
+) -> tuple[Work, Size]:
+    """Writes the kernel's body. Returns its work, and the condition under which it is right.
 
     That is always met unless `may_bound`, which lets it hold a row of unknown length in registers.
     """
@@ -71,7 +73,24 @@ def schedule_rows(
         emitter.stores(nest.row_stores, Lanes([walk.row]), less(member, 1) * exists)
 
     length, capacity = nest.column.extent, team.held * team.threads * team.width
-    return ceil_div(count, teams), less(0, length) * less(length, capacity + 1) if team.held else 1
+    blocks = ceil_div(count, teams)
+    passes = [
+        *([value.body] for value in emitter.finished if isinstance(value, Reduce)),
+        [store.value for store in nest.stores],
+    ]
+    trips = [round_trips(values, emitter.finished) for values in passes]
+    waits = (
+        trips[0]
+        if team.held
+        else sum(trips) * ceil_div(length, team.threads * team.width * _VECTORS_PER_THREAD)
+    )
+    work = nest_work(
+        nest, blocks, BLOCK_THREADS, blocks * BLOCK_THREADS * writer.instructions, waits
+    )
+    if not team.held:
+        read = sum(bytes_read(values, emitter.finished) for values in passes)
+        work = replace(work, traffic=read + bytes_written(nest.stores))
+    return work, less(0, length) * less(length, capacity + 1) if team.held else 1
 
 
 def possible_teams(

@@ -24,7 +24,7 @@ from onnxweave.kernels.loops import (
     Store,
     Value,
 )
-from onnxweave.sizes import ceil_div, less, loop_index
+from onnxweave.sizes import ceil_div, less, loop_index, product
 
 _CHUNK = 4096  # Elements: 256 threads with four vectors each.
 _ENOUGH_BLOCKS = 512
@@ -64,7 +64,10 @@ def spread(nest: Nest, chunks: int, scratch: Iterator[int]) -> tuple[Nest, Nest]
                 )
             )
             done[value] = replace(
-                value, variable=chunk.variable, extent=chunks, body=Load(dtype, tensor, offset)
+                value,
+                variable=chunk.variable,
+                extent=chunks,
+                body=Load(dtype, tensor, offset, product(axis.extent for axis in axes)),
             )
     first = Nest(
         (chunk, *nest.axes) if nest.strided else axes, (), within, tuple(stores), nest.strided

@@ -49,7 +49,7 @@ class Tracer:
         if tensor in self._given:
             return self._given[tensor](index)
         if (step := self._producers.get(tensor)) is None:
-            return Load(kind.dtype, tensor, offset_of(index, kind.shape))
+            return Load(kind.dtype, tensor, offset_of(index, kind.shape), kind.count)
         return step.operator.element(self.reader(step), index, step.outputs.index(tensor))
 
 

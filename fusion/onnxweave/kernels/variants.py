@@ -77,6 +77,7 @@ def _launches(assumption: _Assumption, style: Style) -> Iterator[Variant]:
                 replace(
                     s,
                     blocks=outside(s.blocks),
+                    work=s.work.map_sizes(outside),
                     scalars=tuple((outside(v), b) for v, b in s.scalars),
                 )
                 for s in sources

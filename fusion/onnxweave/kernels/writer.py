@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from onnxweave import sizes
+from onnxweave.kernels.instructions import instructions
 from onnxweave.sizes import Atom, Expr, Size
 
 BLOCK_THREADS = 256  # The default of all kernels, so that any can share a launch.
 
+_FLOATS = ("float", "double")
 _SIGNED_OPERATIONS = {
     "less": "{0} < {1}",
     "equal": "{0} == {1}",
@@ -31,9 +33,11 @@ class Writer:
         self.lines: list[str] = []
         self.parameters: dict[tuple[Size, int], str] = {}  # By value and width.
         self.known: ChainMap[Hashable, Any] = ChainMap()  # What the open scopes have computed.
+        self.instructions: Size = 0  # Roughly what one thread executes.
         self._numbers = itertools.count()
 
-    def line(self, text: str) -> None:
+    def line(self, text: str, *, is_float: bool = False) -> None:
+        self.instructions += instructions(text, is_float=is_float)
         self.lines.append("  " * len(self.known.maps) + text)
 
     @contextmanager
@@ -43,6 +47,13 @@ class Writer:
         yield
         self.known = self.known.parents
         self.line(closing)
+
+    @contextmanager
+    def repeated(self, times: Size) -> Iterator[None]:
+        """What is written inside runs that often."""
+        before, self.instructions = self.instructions, 0
+        yield
+        self.instructions = before + times * self.instructions
 
     @contextmanager
     def when(self, condition: Size) -> Iterator[None]:
@@ -59,7 +70,7 @@ class Writer:
         """A name for the expression, which must have no side effect and read no variable."""
         if (kind, expression) not in self.known:
             self.known[kind, expression] = name = self.name()
-            self.line(f"const {kind} {name} = {expression};")
+            self.line(f"const {kind} {name} = {expression};", is_float=kind in _FLOATS)
         return str(self.known[kind, expression])
 
     def variable(self, kind: str, initial: str = "") -> str:
@@ -73,15 +84,15 @@ class Writer:
 
     @contextmanager
     def loop(
-        self, end: Size, bound: Size, start: Size = 0, step: int = 1, unroll: int = 0
+        self, end: Size, bound: Size, start: Size = 0, step: Size = 1, unroll: int = 0
     ) -> Iterator[Expr]:
         """`bound` is at least `end`, and depends on no index."""
         name, first, limit = self.name("k"), self.size(start), self.size(end)
+        stride = str(step) if isinstance(step, int) else self.size(step)
         if unroll:
             self.line(f"#pragma unroll {unroll}")
-        with self.scope(
-            f"for ({self.index_type} {name} = {first}; {name} < {limit}; {name} += {step})"
-        ):
+        header = f"for ({self.index_type} {name} = {first}; {name} < {limit}; {name} += {stride})"
+        with self.repeated(sizes.ceil_div(bound, step)), self.scope(header):
             yield sizes.loop_index(name, bound)
 
     def host_value(self, size: Size, bits: int) -> str:

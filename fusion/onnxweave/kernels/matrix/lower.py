@@ -58,7 +58,7 @@ def lower_split(region: Region, part: Part, scratch: Iterator[int]) -> tuple[Pro
 
     chunk = loop_index("chunk", part.chunks)
     at = offset_of((chunk * batch.extent + batch.position, *rest), shape)
-    share = Load(DataType.FLOAT, tensor, at)
+    share = Load(DataType.FLOAT, tensor, at, shape[0] * shape[1] * shape[2])
     total = Reduce(product.operator.dtype, "add", 0, chunk, part.chunks, share)
     return first, Nest(product.axes, product.stores(total))
 

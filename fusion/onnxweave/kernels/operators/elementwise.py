@@ -10,6 +10,7 @@ from onnx_ir import DataType
 
 from onnxweave.errors import Unsupported
 from onnxweave.kernels.dtypes import ALL, BOOLS, FLOATS, HALVES, INTEGERS, NUMBERS, memory_type
+from onnxweave.kernels.instructions import instructions
 from onnxweave.kernels.loops import Index, Literal, Shape, TensorType, Value, compute
 from onnxweave.kernels.operators.base import Kind, Operator, Read, broadcast_shapes
 from onnxweave.sizes import Size
@@ -41,7 +42,6 @@ class Formula:
 
     template: str
     types: frozenset[DataType] = FLOATS
-    cost: int = 1
     defaults: Mapping[str, float] = field(default_factory=dict)
     result: DataType | None = None
     variadic: bool = False
@@ -51,50 +51,42 @@ def _predicate(template: str, types: frozenset[DataType]) -> Formula:
     return Formula(template, types, result=DataType.BOOL)
 
 
-_LIBRARY_FUNCTIONS = {
-    "Exp": 10,
-    "Log": 20,
-    "Sqrt": 8,
-    "Erf": 25,
-    "Tanh": 18,
-    "Ceil": 1,
-    "Floor": 1,
-    **dict.fromkeys(["Sin", "Cos", "Tan", "Asin", "Acos", "Atan"], 30),
-    **dict.fromkeys(["Sinh", "Cosh", "Asinh", "Acosh", "Atanh"], 30),
-}
+_LIBRARY_FUNCTIONS = (
+    *("Exp", "Log", "Sqrt", "Erf", "Ceil", "Floor", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
+    *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+)
 
 FORMULAS: Mapping[str, Formula] = {
-    **{op: Formula(op.lower() + "({0})", cost=cost) for op, cost in _LIBRARY_FUNCTIONS.items()},
+    **{op: Formula(op.lower() + "({0})") for op in _LIBRARY_FUNCTIONS},
     "Add": Formula("add({0}, {1})", NUMBERS),
     "Sub": Formula("subtract({0}, {1})", NUMBERS),
     "Mul": Formula("multiply({0}, {1})", NUMBERS),
-    "Div": Formula("{0} / {1}", NUMBERS, 8),
+    "Div": Formula("{0} / {1}", NUMBERS),
     "Sum": Formula("add({0}, {1})", NUMBERS, variadic=True),
     "Max": Formula("larger({1}, {0})", NUMBERS, variadic=True),
     "Min": Formula("smaller({1}, {0})", NUMBERS, variadic=True),
     "Neg": Formula("negate({0})", NUMBERS),
     "Abs": Formula("magnitude({0})", NUMBERS),
     "Round": Formula("rint({0})"),
-    "Reciprocal": Formula("1 / {0}", cost=8),
+    "Reciprocal": Formula("1 / {0}"),
     "Relu": Formula("{0} < 0 ? {T}(0) : {0}", NUMBERS),
     "LeakyRelu": Formula("{0} < 0 ? {1} * {0} : {0}", defaults={"alpha": 0.01}),
     "PRelu": Formula("{0} < 0 ? multiply({1}, {0}) : {0}", NUMBERS),
     "ThresholdedRelu": Formula("{0} > {1} ? {0} : {T}(0)", defaults={"alpha": 1.0}),
-    "Elu": Formula("{0} < 0 ? {1} * expm1({0}) : {0}", cost=20, defaults={"alpha": 1.0}),
+    "Elu": Formula("{0} < 0 ? {1} * expm1({0}) : {0}", defaults={"alpha": 1.0}),
     # Adding 0 turns -0 into +0, which these two give in ORT.
-    "Celu": Formula("{0} > 0 ? {0} : {1} * expm1({0} / {1}) + 0", cost=28, defaults={"alpha": 1.0}),
+    "Celu": Formula("{0} > 0 ? {0} : {1} * expm1({0} / {1}) + 0", defaults={"alpha": 1.0}),
     "Selu": Formula(
         "{2} * ({0} > 0 ? {0} : {1} * expm1({0}) + 0)",
-        cost=20,
         defaults={"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875},
     ),
-    "Sigmoid": Formula("sigmoid({0})", cost=18),
+    "Sigmoid": Formula("sigmoid({0})"),
     "HardSigmoid": Formula("unit_clamp({1} * {0} + {2})", defaults={"alpha": 0.2, "beta": 0.5}),
-    "HardSwish": Formula("{0} * unit_clamp({0} * {T}(1.0 / 6) + {T}(0.5))", cost=4),
-    "Swish": Formula("{0} * sigmoid({1} * {0})", cost=20, defaults={"alpha": 1.0}),
-    "Softplus": Formula("softplus({0})", cost=35),
-    "Softsign": Formula("{0} / (1 + fabs({0}))", cost=10),
-    "Mish": Formula("{0} * tanh(softplus({0}))", cost=55),
+    "HardSwish": Formula("{0} * unit_clamp({0} * {T}(1.0 / 6) + {T}(0.5))"),
+    "Swish": Formula("{0} * sigmoid({1} * {0})", defaults={"alpha": 1.0}),
+    "Softplus": Formula("softplus({0})"),
+    "Softsign": Formula("{0} / (1 + fabs({0}))"),
+    "Mish": Formula("{0} * tanh(softplus({0}))"),
     "Shrink": Formula(
         "{0} < -{1} ? {0} + {2} : {0} > {1} ? {0} - {2} : {T}(0)",
         defaults={"lambd": 0.5, "bias": 0.0},
@@ -118,11 +110,9 @@ FORMULAS: Mapping[str, Formula] = {
     "BitwiseAnd": Formula("{0} & {1}", INTEGERS),
     "BitwiseOr": Formula("{0} | {1}", INTEGERS),
     "BitwiseXor": Formula("{0} ^ {1}", INTEGERS),
-    "com.microsoft.Gelu": Formula("gelu({0})", cost=30),
-    "com.microsoft.BiasGelu": Formula("gelu({0} + {1})", cost=30),
-    "com.microsoft.QuickGelu": Formula(
-        "{0} * sigmoid({1} * {0})", cost=20, defaults={"alpha": 1.702}
-    ),
+    "com.microsoft.Gelu": Formula("gelu({0})"),
+    "com.microsoft.BiasGelu": Formula("gelu({0} + {1})"),
+    "com.microsoft.QuickGelu": Formula("{0} * sigmoid({1} * {0})", defaults={"alpha": 1.702}),
 }
 
 
@@ -137,7 +127,7 @@ class Tabled(Pointwise):
         return FORMULAS[self.name].result or self.x.dtype
 
     def cost(self) -> Size:
-        return FORMULAS[self.name].cost
+        return max(instructions(FORMULAS[self.name].template), 1)
 
     def combine(self, *values: Value) -> Value:
         formula = FORMULAS[self.name]
