@@ -10,7 +10,7 @@ import itertools
 import statistics
 from dataclasses import dataclass
 
-from onnxweave.cuda.targets import MULTIPROCESSORS
+from onnxweave.cost.gpus import target_of
 from onnxweave.kernels.matrix import tiles
 from onnxweave.kernels.matrix.tiles import Core, Problem
 
@@ -42,7 +42,7 @@ def main() -> None:
     print(f"{len(problems)} shapes. Utilisation is the mean, then the worst.")
     print(f"{'':14}{'single tile':>14}{'hybrid':>14}   estimated gain (mean, best)")
     for arch, core in itertools.product(("sm_80", "sm_90"), (Core.HALF, Core.FP32)):
-        points = [compare(problem, core, MULTIPROCESSORS[arch]) for problem in problems]
+        points = [compare(problem, core, target_of(arch).multiprocessors) for problem in problems]
         shares = ([p.single for p in points], [p.hybrid for p in points])
         cells = "".join(f"{statistics.mean(s):9.1%}{min(s):5.0%}" for s in shares)
         gains = [point.estimated_gain for point in points]

@@ -21,11 +21,12 @@ from benchmarks.gpu_checks.matrix_shapes import OF_MODELS, Case, across_waves
 from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2, Finding, Outcome, Parts, Timing
 from benchmarks.gpu_checks.target import Target
 from onnxweave.build import kernels as build
+from onnxweave.cost.gpus import target_of
 from onnxweave.cuda.blas import Blas, Gemm, open_blas
 from onnxweave.errors import Unsupported
 from onnxweave.kernel import Kernel
 from onnxweave.kernels.lower import scratch_bytes
-from onnxweave.kernels.matrix.target import Target as MatrixTarget
+from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators import PRODUCTS
 from onnxweave.kernels.settings import choices, tuned
 from onnxweave.measure.timing import samples_in_turn
@@ -77,7 +78,10 @@ class Contest:
     def _run(self, case: Case, precision: str) -> Outcome:
         """Only forms with the right result are timed, and none if our default is wrong."""
         outcome, subject = Outcome(), f"{case.name}, {precision}"
-        target = MatrixTarget.of([self._gpu.arch], precision == "tf32", self._gpu.multiprocessors)
+        target = MatrixOptions(
+            target_of(self._gpu.arch, self._gpu.name, self._gpu.multiprocessors),
+            precision == "tf32",
+        )
         graph = ir.from_proto(_model(case, "float16" if precision == "fp16" else "float")).graph
         facts = KernelFacts.under(graph, case.inputs, Policy("own", target))
         arrays, expected = _tensors(case, facts)

@@ -9,9 +9,11 @@ import onnx
 import onnx_ir as ir
 
 from onnxweave.build.kernels import with_setting
+from onnxweave.cost.gpus import target_of
+from onnxweave.cuda.targets import capability
 from onnxweave.errors import Error, Unsupported
 from onnxweave.forecast.optimiser import survey
-from onnxweave.kernels.matrix.target import Target
+from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.measure.measurements import Measurements, needs_proof
 from onnxweave.measure.tuner import Tuner
 from onnxweave.model.input_shapes import resolve_inputs
@@ -90,7 +92,9 @@ class Planner:
     def _prepare(self, model: ir.Model) -> None:
         options, gpu = self.options, self.measurements.gpu
         count = gpu.multiprocessors if gpu and gpu.arch in options.arch else 0
-        target = Target.of(options.arch, options.tf32, count)
+        target = MatrixOptions(
+            target_of(max(options.arch, key=capability), "", count), options.tf32
+        )
         policy = Policy("own" if self._tries_own else options.matmul, target)
         self._excluded: dict[str, str] = {}
         with self._stage("prepare"):

@@ -11,11 +11,6 @@ DEFAULT_ARCHITECTURES = ("sm_75", "sm_80", "sm_90")  # Later GPUs compile the PT
 PTX_ARCHITECTURE = ARCHITECTURES[0]
 TENSOR_ARCHITECTURE = "sm_80"  # The first with cp.async, and the mma shapes of the matrix kernels.
 
-# Of a common GPU of each: T4, A100, A10, Orin, L40S, H100, B200, Thor, RTX PRO 6000 and GB10.
-MULTIPROCESSORS = dict(
-    zip(ARCHITECTURES, (40, 108, 72, 16, 16, 142, 132, 148, 148, 20, 188, 48), strict=True)
-)
-
 
 def check_arch(text: str) -> str:
     """The architecture that `text` names: `sm_90`, `SM90`, `90` and `9.0` are all `sm_90`."""

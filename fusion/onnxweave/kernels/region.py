@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from onnxweave.kernels.loops import Rows, TensorType
-from onnxweave.kernels.matrix.target import Target
+from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators.base import Operator
 from onnxweave.sizes import Expr, Size, evaluate
 
@@ -72,7 +72,7 @@ class Region:
     steps: tuple[Step, ...]
     parts: tuple[Part, ...]
     typical: Mapping[Expr, int]  # The value of each symbol that kernels should be best at.
-    target: Target = field(default_factory=Target)
+    target: MatrixOptions = field(default_factory=MatrixOptions)
 
     @property
     def outputs(self) -> tuple[int, ...]:

@@ -76,7 +76,7 @@ def _is_serial(first: MatMul, last: MatMul, facts: Facts, policy: Policy) -> boo
     cache = problem.depth * (first.problem.depth + problem.columns) * item_bytes(last.dtype)
     blocks, count = (
         facts.at_typical(problem.batch * problem.rows),
-        policy.target.multiprocessors,
+        policy.target.gpu.multiprocessors,
     )
     return blocks < count and facts.at_typical(cache) > _MOST_SERIAL_BYTES
 

@@ -48,7 +48,7 @@ def is_product(node: ir.Node, facts: KernelFacts) -> bool:
 def chunks_of(product: ir.Node, facts: KernelFacts) -> int:
     operator = facts.operators[product]
     assert isinstance(operator, Product)
-    count = facts.matrix.target.multiprocessors
+    count = facts.matrix.target.gpu.multiprocessors
     return 1 if product in facts.chains else depth_chunks(operator.problem, count, facts.at_typical)
 
 

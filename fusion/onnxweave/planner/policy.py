@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from onnxweave.errors import Unsupported
-from onnxweave.kernels.matrix.target import Target
+from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.kernels.operators.base import Operator
 from onnxweave.kernels.operators.convolution import Conv, DepthwiseConv
@@ -23,7 +23,7 @@ class Policy:
     the products that lose."""
 
     mode: str = "library"
-    target: Target = field(default_factory=Target)
+    target: MatrixOptions = field(default_factory=MatrixOptions)
 
     def takes_rows(self, rows: int) -> bool:
         """Whether a product with that many is ours."""

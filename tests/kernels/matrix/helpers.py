@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 import onnxweave
 from onnxweave import sizes
+from onnxweave.cost.gpus import target_of
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.kernels.generate import ENTRY
 from onnxweave.kernels.lower import scratch_bytes
-from onnxweave.kernels.matrix.target import Target
+from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.settings import tuned
 from onnxweave.kernels.variants import variants
 from onnxweave.passes.simplify import simplify
@@ -29,14 +30,17 @@ TOLERANCES = {"float": 2e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2.5e-2}
 class Kernels:
     """`text` has {T} for the type. The right answer is ORT's in fp32, on the same inputs."""
 
-    def __init__(self, text, kind="float", dims=None, opset=17, **target):
-        self._tolerance = TOLERANCES["tf32" if target.get("tf32") else kind]
+    def __init__(
+        self, text, kind="float", dims=None, opset=17, tf32=False, has_mma=True, multiprocessors=0
+    ):
+        self._tolerance = TOLERANCES["tf32" if tf32 else kind]
         self._reference = stock(parse(text.replace("{T}", "float"), opset))
         model = ir.from_proto(parse(text.replace("{T}", kind), opset))
         self._graph, self.dims = model.graph, dims or {}
         simplify(model, self._shapes(self.dims))
+        gpu = target_of("sm_90" if has_mma else "sm_75", multiprocessors=multiprocessors)
         facts = KernelFacts.under(
-            self._graph, self._shapes(self.dims), Policy("own", Target(**target))
+            self._graph, self._shapes(self.dims), Policy("own", MatrixOptions(gpu, tf32))
         )
         found = plan(self._graph, facts, {})
         assert len(found.groups) == 1 and not found.skipped, found

@@ -44,7 +44,7 @@ def attention_candidates(
 ) -> list[AttentionTile]:
     """Those that fit. The first has the most rows that leave a block for every multiprocessor."""
     batch, rows, value_size, size = (at_typical(a.extent) for a in (*nest.axes, nest.feature))
-    item, multiprocessors = dtypes.item_bytes(element_of(nest)), nest.target.multiprocessors
+    item, multiprocessors = dtypes.item_bytes(element_of(nest)), nest.target.gpu.multiprocessors
     keys_of_a_warp = 16 if item == 2 else 8
     fitting = [
         tile

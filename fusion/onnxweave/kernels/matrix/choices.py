@@ -64,7 +64,8 @@ def _splits(nest: ProductNest, at_typical: AtTypical) -> Iterator[int]:
     if isinstance(nest.depth.extent, int) and not gemm.statistics(nest):
         blocks = evaluate(Schedule(1, smallest).blocks(problem)[0], {})
         most = min(
-            nest.depth.extent // _SHORTEST_CHUNK, 2 * nest.target.multiprocessors // (blocks or 1)
+            nest.depth.extent // _SHORTEST_CHUNK,
+            2 * nest.target.gpu.multiprocessors // (blocks or 1),
         )
         yield from (1 << n for n in range(1, most.bit_length()))
 
@@ -75,7 +76,7 @@ def _tiled(nest: ProductNest, chunks: int, at_typical: AtTypical) -> Iterator[tu
     typical, item = problem.map_sizes(at_typical), core.value[0]
     batch, rows, columns, depth = _numbers(typical)
     for schedule in tiles.candidates(
-        typical, nest.target.multiprocessors, cycles, problem.is_fixed
+        typical, nest.target.gpu.multiprocessors, cycles, problem.is_fixed
     ):
         time = tiles.duration(schedule, typical, cycles) + _LAUNCH_CYCLES * (chunks > 1)
         large, small = schedule.large, schedule.small or schedule.large

@@ -63,7 +63,7 @@ def core_of(nest: ProductNest) -> Core:
 
 def choose_schedule(nest: ProductNest, at_typical: Callable[[Size], int]) -> Schedule:
     problem, cycles = nest.problem, functools.partial(tiles.estimated_cycles, core_of(nest))
-    count = nest.target.multiprocessors
+    count = nest.target.gpu.multiprocessors
     found = tiles.candidates(problem.map_sizes(at_typical), count, cycles, problem.is_fixed)
     staged = (
         replace(schedule, large=replace(schedule.large, stages=stages))
@@ -181,7 +181,7 @@ def thin_columns(
     if runs_along(nest.right, nest.column, nest.depth, at_typical):
         least = BLOCK_THREADS * WIDEST_ACCESS / item / max(depth, 1)  # No thread without a vector.
     allowed = [count for count in _THIN_COLUMNS if count >= least] or [_THIN_COLUMNS[0]]
-    count = nest.target.multiprocessors
+    count = nest.target.gpu.multiprocessors
     return sorted(allowed, key=lambda n: -min(batch * math.ceil(columns / n), count))
 
 

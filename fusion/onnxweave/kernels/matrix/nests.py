@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from onnx_ir import DataType
 
 from onnxweave.kernels.loops import Axis, Register, Store, Value
-from onnxweave.kernels.matrix.target import Target
+from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.matrix.tiles import Problem
 from onnxweave.sizes import loop_index
 
@@ -35,7 +35,7 @@ class ProductNest:
     left: Value
     right: Value
     stores: tuple[Store, ...]
-    target: Target
+    target: MatrixOptions
     setting: Mapping[str, int]
 
     @property
@@ -69,7 +69,7 @@ class AttentionNest:
     values: Value
     zeroes_nan: bool  # Whether a row with every key hidden gives zeros.
     stores: tuple[Store, ...]
-    target: Target
+    target: MatrixOptions
     setting: Mapping[str, int]
 
     @property

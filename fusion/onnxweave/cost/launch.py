@@ -1,0 +1,147 @@
+"""The microseconds of one launch in a replayed CUDA graph. It is an estimate: see docs/time.md."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from onnxweave.cost.gpus import Target
+from onnxweave.cost.work import Unit, Work
+
+_PORT_BYTES = 48  # In a cycle, between L2 and one multiprocessor.
+_SHARED_BYTES = 128  # In a cycle, to or from a multiprocessor's shared memory.
+_THREAD_BYTES = 128  # The most that a thread has in flight, unless it copies to shared memory.
+_COMMON_REGISTERS = 8  # Those that woven members need only once.
+
+
+@dataclass(frozen=True)
+class Time:
+    microseconds: float
+    floor: float  # The hardware's limit for this work.
+    bound: str  # "launch", "memory", "arithmetic" or "latency".
+
+
+class _Blocks(NamedTuple):
+    """A stretch of like blocks, and the microseconds for which each one needs a resource."""
+
+    number: int
+    memory: float  # All of DRAM or all of L2.
+    port: float  # Its multiprocessor's way to L2.
+    arithmetic: float  # Its multiprocessor.
+    latency: float  # Its place on the multiprocessor.
+
+
+def launch_time(members: Sequence[Work], target: Target, strategy: str = "partition") -> Time:
+    """For concrete `members`, which share the launch by `strategy`. With no blocks it is free."""
+    return _launch_time(tuple(work for work in members if work.blocks), target, strategy)
+
+
+def floor_time(moved: float, weights: float, operations: float, unit: Unit, gpu: Target) -> float:
+    """At the peak rates of DRAM, of L2 and of the arithmetic."""
+    memory = max(gpu.dram_bytes(moved, weights) / gpu.bandwidth, moved / gpu.l2_bandwidth) / 1e3
+    return max(memory, operations / gpu.rate(unit))
+
+
+@functools.lru_cache(1 << 14)
+def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str) -> Time:
+    if not members:
+        return Time(0, 0, "launch")
+    strategy = "partition" if len(members) == 1 or strategy == "single" else strategy
+    miss = gpu.miss_share(sum(work.bytes - work.weights for work in members))
+    trips = [_round_trip(work, miss, gpu) for work in members]
+    each = [_block(work, miss, trip, gpu) for work, trip in zip(members, trips, strict=True)]
+    if strategy == "partition":
+        stretches = [s for pair in zip(members, each, strict=True) for s in _by_size(*pair)]
+    else:
+        stretches = list(_shared_blocks(each, strategy))
+
+    count = gpu.multiprocessors
+    places = count * _resident(members, strategy, gpu)
+    memory = max(
+        sum(s.number * s.memory for s in stretches),
+        _busiest([(s.port, s.number) for s in stretches], count),
+    )
+    arithmetic = _busiest([(s.arithmetic, s.number) for s in stretches], count)
+    latency = _busiest([(s.latency, s.number) for s in stretches], places)
+    # Stretches that fill the GPU take turns, so one's arithmetic does not hide another's loads.
+    in_turn = sum(s.number * max(s.memory, s.arithmetic / count) for s in stretches)
+    lead = max(work.lead_trips * trip for work, trip in zip(members, trips, strict=True))
+    busy = max(lead + max(memory, arithmetic, in_turn), latency)
+
+    limits = {"launch": gpu.reach.launch, "memory": memory, "arithmetic": arithmetic}
+    limits["latency"] = max(latency, lead)
+    moved, weights = sum(w.bytes for w in members), sum(w.weights for w in members)
+    operations = sum(w.operations * gpu.rate(Unit.FP32) / gpu.rate(w.unit) for w in members)
+    floor = floor_time(moved, weights, operations, Unit.FP32, gpu)
+    return Time(gpu.reach.launch + busy, floor, max(limits, key=limits.__getitem__))
+
+
+def _round_trip(work: Any, miss: float, gpu: Target) -> float:
+    chip, cold = gpu.chip, max(miss, 1 - gpu.resident if work.weights else 0)
+    cycles = chip.cached + cold * (chip.dram - chip.cached)
+    return cycles * gpu.reach.round_trip / gpu.gigahertz / 1e3
+
+
+def _block(work: Any, miss: float, trip: float, gpu: Target) -> _Blocks:
+    """With the needs of its average block."""
+    cycles, traffic = gpu.gigahertz * 1e3, max(work.traffic, work.bytes)
+    from_dram = work.weights * (1 - gpu.resident) + (work.bytes - work.weights) * miss
+    memory = max(from_dram / gpu.bandwidth, traffic / gpu.l2_bandwidth) / gpu.reach.memory / 1e3
+
+    share = gpu.chip.mma_share if work.unit in (Unit.TF32, Unit.HALF) else 1
+    issue = max(work.issued, work.operations) / (gpu.rate(work.unit) * share / gpu.multiprocessors)
+    # Warps wait for shared memory between their products, so the two overlap only in part.
+    arithmetic = math.hypot(issue, work.shared_traffic / _SHARED_BYTES / cycles)
+
+    in_flight = max(work.threads * _THREAD_BYTES, work.shared_bytes, 1)
+    trips = max(work.round_trips, traffic / work.blocks / in_flight)
+    totals = memory, traffic / _PORT_BYTES / cycles, arithmetic / gpu.reach.arithmetic
+    memory, port, arithmetic = (total / work.blocks for total in totals)
+    return _Blocks(work.blocks, memory, port, arithmetic, trips * trip)
+
+
+def _by_size(work: Any, average: _Blocks) -> Iterator[_Blocks]:
+    large, small = work.blocks - work.small_blocks, work.small_percent / 100
+    scale = work.blocks / (large + work.small_blocks * small)
+    for number, factor in ((large, scale), (work.small_blocks, scale * small)):
+        if number:
+            memory, port, arithmetic = (need * factor for need in average[1:4])
+            yield _Blocks(number, memory, port, arithmetic, average.latency)
+
+
+def _shared_blocks(members: Sequence[_Blocks], strategy: str) -> Iterator[_Blocks]:
+    """Block `n` of the launch does block `n` of every member that has so many."""
+    for start, end in pairwise(sorted({0, *(member.number for member in members)})):
+        present = [member for member in members if member.number >= end]
+        issuing = members if strategy == "weave" else present  # Woven code has no way round.
+        waits = [member.latency for member in present]
+        yield _Blocks(
+            end - start,
+            sum(member.memory for member in present),
+            sum(member.port for member in present),
+            sum(member.arithmetic for member in issuing),
+            sum(waits) if strategy == "sequential" else max(waits),
+        )
+
+
+def _resident(members: Sequence[Any], strategy: str, gpu: Target) -> int:
+    threads = (sum if strategy == "split" else max)(work.threads for work in members)
+    shared = (max if strategy == "partition" else sum)(work.shared_bytes for work in members)
+    registers = max(work.registers for work in members)
+    if strategy == "weave":
+        own = sum(work.registers - _COMMON_REGISTERS for work in members)
+        registers = max(registers, own + _COMMON_REGISTERS)
+    return gpu.chip.resident(threads, registers, shared)
+
+
+def _busiest(jobs: Sequence[tuple[float, int]], servers: int) -> float:
+    """When the last is done, if each stretch goes in waves on top of the longer ones."""
+    level = end = 0.0
+    for each, number in sorted(jobs, reverse=True):
+        end = max(end, level + math.ceil(number / servers) * each)
+        level += number * each / servers
+    return end
