@@ -52,3 +52,34 @@ def test_importing_the_package_loads_nothing_heavy():
 
 def test_every_public_name_exists():
     assert all(getattr(onnxweave, name) for name in onnxweave.__all__)
+
+
+@pytest.mark.parametrize("text", ["n=1,128", "n = 1, 128", "n=[1, 128]", "n=1,128,"])
+def test_a_dimension_may_have_several_sizes(text):
+    assert Options.from_text(dim=[text]) == Options(dims={"n": [1, 128]})
+
+
+def test_lists_of_sizes_go_together_by_position():
+    cases = Options(dims={"a": [1, 2, 3], "b": (4, 5), "c": 6}).dims_by_case
+    assert [tuple(case.values()) for case in cases] == [(1, 4, 6), (2, 5, 6), (3, 5, 6)]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"dim": ["n=1,024"]}, "not of the form"),
+        ({"dim": ["n=1,-2"]}, "whole number"),
+        ({"dim": ["n=" + "1," * 17]}, "from 1 to 16"),
+        ({"dim": ["n=1,2"], "static": True}, "several are given"),
+        ({"target": "H1000"}, "unknown target"),
+    ],
+)
+def test_wrong_sizes_and_targets_are_named(keywords, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        Options.from_text(**keywords)
+
+
+def test_a_target_implies_its_architecture():
+    options = Options(target="l40s", arch=["sm_75"])
+    assert options.architectures == ("sm_89", "sm_75")
+    assert [target.name for target in options.targets] == ["L40S", "T4"]

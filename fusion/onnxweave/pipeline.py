@@ -12,8 +12,7 @@ import onnx
 from onnxweave.build import kernels as build
 from onnxweave.build.inject import Call, inject
 from onnxweave.cuda.driver import again_without_a_failing_gpu, gpu_obstacle, usable_gpu
-from onnxweave.cuda.targets import ARCHITECTURES, DEFAULT_ARCHITECTURES
-from onnxweave.errors import Error, InvalidInput, Unsupported
+from onnxweave.errors import Error, Unsupported
 from onnxweave.kernels.matrix.precision import uses_tf32
 from onnxweave.measure.bench import Bench
 from onnxweave.measure.measurements import Measurements
@@ -241,12 +240,8 @@ def _sorted_out(
 
 
 def _options(keywords: Mapping[str, Any]) -> Options:
-    names = [field.name for field in dataclasses.fields(Options)]
-    if unknown := sorted(set(keywords) - set(names)):
-        raise InvalidInput(f"unknown option {unknown[0]!r}: the options are {', '.join(names)}")
-    options, gpu = Options(**keywords), usable_gpu()
-    local = (gpu.arch,) if gpu and gpu.arch in ARCHITECTURES else DEFAULT_ARCHITECTURES
-    return dataclasses.replace(options, arch=options.arch or local)
+    options = Options.from_keywords(keywords)
+    return dataclasses.replace(options, arch=options.architectures)
 
 
 def _stages(names: Iterable[str], progress: OnProgress) -> Stages:

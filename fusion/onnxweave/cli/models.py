@@ -23,7 +23,7 @@ app = typer.Typer()
 Model = Annotated[Path, typer.Argument(help="An ONNX model.")]
 Dim = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME=N", help="A typical size. The model stays dynamic."),
+    typer.Option(metavar="NAME=N[,N...]", help="Typical sizes. The model stays dynamic."),
 ]
 Shape = Annotated[
     list[str] | None, typer.Option(metavar="INPUT=1x128", help="The typical shape of an input.")
@@ -37,6 +37,13 @@ Arch = Annotated[
     typer.Option(
         metavar="sm_90", help="A target. Default: the local GPU, or sm_75, sm_80 and sm_90."
     ),
+]
+TargetGpu = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A GPU, such as T4, A100 or H100. It implies --arch."),
+]
+Dump = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write each stage's result there, as text.")
 ]
 Strategy = Annotated[
     str, typer.Option(metavar="|".join(STRATEGIES), help="How independent kernels become one.")
@@ -69,6 +76,7 @@ def optimize(
     shape: Shape = None,
     static: Static = False,
     inputs: Samples = None,
+    target: TargetGpu = None,
     arch: Arch = None,
     strategy: Strategy = "auto",
     matmul: Matmul = "auto",
@@ -76,6 +84,7 @@ def optimize(
     preemptible: Preemptible = False,
     tune_seconds: TuneSeconds = Options.tune_seconds,
     tuning_db: TuningDb = None,
+    dump: Dump = None,
 ) -> None:
     """Fuse a model, verify the result and write it."""
     options = _options(context)
@@ -99,12 +108,14 @@ def analyze(
     shape: Shape = None,
     static: Static = False,
     inputs: Samples = None,
+    target: TargetGpu = None,
     arch: Arch = None,
     strategy: Strategy = "auto",
     matmul: Matmul = "auto",
     tf32: Tf32 = False,
     preemptible: Preemptible = False,
     tuning_db: TuningDb = None,
+    dump: Dump = None,
 ) -> None:
     """Show what would be fused, and why the rest would not. Nothing is compiled."""
     with _progress_bar() as progress:

@@ -28,9 +28,13 @@ class Inputs:
     """The inputs that a caller must feed. `given` has the samples that came with `--inputs`."""
 
     values: tuple[ir.Value, ...]
-    shapes: Shapes
+    cases: tuple[Shapes, ...]  # The typical shapes. The first leads.
     given: Mapping[str, NDArray[Any]]
     static: bool  # Whether these are the only shapes that the result must take.
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.cases[0]
 
 
 def resolve_inputs(graph: ir.Graph, options: Options) -> Inputs:
@@ -49,20 +53,39 @@ def resolve_inputs(graph: ir.Graph, options: Options) -> Inputs:
             raise InvalidInput(
                 f"input {name!r} has one shape in the samples and another in the options"
             )
-    dims = dict(options.dims)
-    for name, shape in fixed.items():
-        _check_shape(declared[name], shape, options.dims)
-        dims = {**{k: n for k, n in zip(_labels(declared[name]), shape, strict=False) if k}, **dims}
     values = tuple(
         value for name, value in declared.items() if not value.is_initializer() or name in given
     )
-    shapes = {str(v.name): fixed[v.name] if v.name in fixed else _typical(v, dims) for v in values}
+    first, *others = options.dims_by_case
+    for name, shape in fixed.items():
+        _check_shape(declared[name], shape, options.dims_by_case[0])
+        first = {
+            **{k: n for k, n in zip(_labels(declared[name]), shape, strict=False) if k},
+            **first,
+        }
+    cases = [_case(values, fixed, first)]
+    for dims in others:
+        if (case := _case(values, _resized(fixed, declared, dims), {**first, **dims})) not in cases:
+            cases.append(case)
+    return Inputs(values, tuple(cases), given, options.static)
+
+
+def _case(values: Sequence[ir.Value], fixed: Shapes, dims: Mapping[str, int]) -> Shapes:
+    known = dict(dims)
+    shapes = {str(v.name): fixed[v.name] if v.name in fixed else _typical(v, known) for v in values}
     for name, shape in shapes.items():
         if np.prod(shape, dtype=object) > _MOST_ELEMENTS:
             raise Unsupported(
                 f"input {name!r} of shape {list(shape)} is too large to verify: give a smaller size"
             )
-    return Inputs(values, shapes, given, options.static)
+    return shapes
+
+
+def _resized(fixed: Shapes, declared: Mapping[str, ir.Value], dims: Mapping[str, int]) -> Shapes:
+    return {
+        name: tuple(map(dims.get, _labels(declared[name]) or [""] * len(shape), shape))
+        for name, shape in fixed.items()
+    }
 
 
 def is_dynamic(dimension: int | ir.SymbolicDim) -> bool:
