@@ -31,7 +31,7 @@ static bool read_strings(const OrtKernelInfo* info, char* text, size_t* size, Er
                     error);
 }
 
-static bool check_version(const OrtKernelInfo* info, Error* error) {
+static bool check_version(const OrtKernelInfo* info, int* checked, Error* error) {
   int64_t version;
   if (!read_integer(info, "format_version", &version, error)) return false;
   if (version > FORMAT_VERSION) {
@@ -41,10 +41,11 @@ static bool check_version(const OrtKernelInfo* info, Error* error) {
                 "%d: upgrade onnxweave, or run the model without registering the library",
                 version, FORMAT_VERSION);
   }
+  *checked = (int)version;
   return version >= 1 || fail_damaged(error, "its format version is wrong");
 }
 
-static bool read_plan(const OrtKernelInfo* info, Plan* plan, Error* error) {
+static bool read_plan(const OrtKernelInfo* info, int version, Plan* plan, Error* error) {
   size_t word_count = 0, text_size = 0;
   int64_t hash;
   if (!read_integer(info, "plan_hash", &hash, error) ||
@@ -59,12 +60,13 @@ static bool read_plan(const OrtKernelInfo* info, Plan* plan, Error* error) {
             read_strings(info, text, &text_size, error) &&
             (checksum(words, word_count * sizeof *words + strlen(text)) == hash ||
              fail_damaged(error, "its plan does not match the plan's hash")) &&
-            plan_decode(plan, words, word_count, text, error);
+            plan_decode(plan, version, words, word_count, text, error);
   free(words);
   return ok;
 }
 
 bool read_attributes(const OrtKernelInfo* info, Plan* plan, int64_t* code_hash, Error* error) {
-  return check_version(info, error) && read_integer(info, "code_hash", code_hash, error) &&
-         read_plan(info, plan, error);
+  int version = 0;
+  return check_version(info, &version, error) &&
+         read_integer(info, "code_hash", code_hash, error) && read_plan(info, version, plan, error);
 }

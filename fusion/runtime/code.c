@@ -12,14 +12,14 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the stored format is 
 enum { IMAGE_ALIGNMENT = 16 };
 
 typedef struct {
-  uint64_t capability;  // 90 for sm_90. The first image is the PTX, and has 0.
+  uint64_t capability;  // 90 for sm_90. The first image is PTX, and has 0.
   uint64_t offset, size;
-} Image;
+} Entry;
 
 typedef struct {
   char magic[8];
   uint64_t image_count;
-  Image images[];
+  Entry images[];
 } Header;
 
 struct Code {
@@ -37,9 +37,9 @@ static const Header* header_of(const Code* code) { return (const Header*)code->b
 static bool is_well_formed(const Code* code) {
   const Header* header = header_of(code);
   if (code->size < sizeof *header || memcmp(header->magic, "ONNXWEAV", 8) != 0) return false;
-  if (header->image_count > (code->size - sizeof *header) / sizeof(Image)) return false;
+  if (header->image_count > (code->size - sizeof *header) / sizeof(Entry)) return false;
   for (size_t i = 0; i < header->image_count; ++i) {
-    const Image* image = &header->images[i];
+    const Entry* image = &header->images[i];
     if (image->offset >= code->size || image->size >= code->size - image->offset ||
         image->offset % IMAGE_ALIGNMENT || code->bytes[image->offset + image->size] != '\0') {
       return false;
@@ -78,16 +78,31 @@ const Code* code_intern(const void* bytes, size_t size, int64_t hash, Error* err
   return code;
 }
 
-const char* code_ptx(const Code* code) { return code->bytes + header_of(code)->images[0].offset; }
+static Image image_of(const Code* code, size_t index) {
+  const Entry* entry = &header_of(code)->images[index];
+  Image image = {code->bytes + entry->offset, (int)entry->capability};
+  const char* target = index == 0 ? strstr(image.bytes, ".target sm_") : NULL;
+  if (target) image.capability = atoi(target + strlen(".target sm_"));
+  return image;
+}
 
-// A cubin runs on later minor versions of its own major version, and on nothing else.
-const void* code_cubin(const Code* code, int major, int minor) {
-  const Header* header = header_of(code);
-  const Image* best = NULL;
-  for (size_t i = 1; i < header->image_count; ++i) {
-    const Image* image = &header->images[i];
-    bool runs = image->capability / 10 == (uint64_t)major && (int)(image->capability % 10) <= minor;
-    if (runs && (!best || image->capability > best->capability)) best = image;
+// PTX runs on every later GPU. A cubin runs only on later minor versions of its major version.
+static Image newest(const Code* code, int capability, bool is_cubin) {
+  Image best = {NULL, -1};
+  for (size_t i = 0; i < header_of(code)->image_count; ++i) {
+    Image image = image_of(code, i);
+    if ((strncmp(image.bytes, "\177ELF", 4) == 0) == is_cubin && image.capability <= capability &&
+        (!is_cubin || image.capability / 10 == capability / 10) &&
+        image.capability > best.capability) {
+      best = image;
+    }
   }
-  return best ? code->bytes + best->offset : NULL;
+  return best;
+}
+
+Image code_cubin(const Code* code, int capability) { return newest(code, capability, true); }
+
+Image code_ptx(const Code* code, int capability) {
+  Image best = newest(code, capability, false);
+  return best.bytes ? best : image_of(code, 0);
 }

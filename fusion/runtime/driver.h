@@ -13,8 +13,25 @@ typedef struct CUstream_st* CUstream;
 typedef uint64_t CUdeviceptr;
 
 enum { CU_MULTIPROCESSOR_COUNT = 16, CU_CAPABILITY_MAJOR = 75, CU_CAPABILITY_MINOR = 76 };
+enum { CU_MOST_SHARED_BYTES_OF_A_BLOCK = 97 };
 enum { CU_FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8 };
 enum { CU_WAIT_SIGNED_AT_LEAST = 0 };
+enum { CU_LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
+
+typedef struct {
+  int id;
+  union {
+    int value;
+    uint64_t room[8];
+  };
+} CUlaunchAttribute;
+
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  CUstream stream;
+  CUlaunchAttribute* attributes;
+  unsigned attribute_count;
+} CUlaunchConfig;
 
 // Name, the suffix of its symbol, parameters. Each returns 0 for success.
 #define DRIVER_FUNCTIONS(X)                                                                     \
@@ -51,6 +68,8 @@ typedef struct {
 #define DECLARE(name, suffix, ...) int (*name)(__VA_ARGS__);
   DRIVER_FUNCTIONS(DECLARE)
 #undef DECLARE
+  // NULL in the emulator, where no launch overlaps another.
+  int (*cuLaunchKernelEx)(const CUlaunchConfig*, CUfunction, void** arguments, void** extra);
 } Driver;
 
 // Opens and initialises the library at `path`, or the system's driver if that is NULL.

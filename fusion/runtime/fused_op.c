@@ -5,6 +5,9 @@
 #include <stdlib.h>
 
 #include "attributes.h"
+#include "branches.h"
+#include "copies.h"
+#include "counters.h"
 #include "tensors.h"
 
 // Room for about 2,000 values. A larger frame goes on the heap.
@@ -17,14 +20,16 @@ struct FusedOp {
   Driver driver;
   CUdeviceptr flag;         // 0 unless the session has a priority and the plan can use it.
   OrtAllocator* allocator;  // Of scratch on the CUDA provider.
-  const OrtMemoryInfo* scratch_memory;
+  const OrtMemoryInfo* device_memory;
+  Operators operators;
+  Counters counters;
 
   // A session stays on one device, so these are set once.
   pthread_mutex_t load_lock;
   atomic_bool is_loaded;
   const Code* code;
   CUcontext context;
-  Function** functions;
+  Kernels kernels;
 };
 
 // ---- Loading the kernels ----
@@ -39,24 +44,29 @@ static bool take_code(FusedOp* op, const OrtValue* value, Error* error) {
   return op->code != NULL;
 }
 
-static bool find_function(FusedOp* op, const char* entry, size_t number, Error* error) {
-  op->functions[number] = function_find(&op->driver, op->context, op->code, entry, error);
-  return op->functions[number] != NULL;
+static bool find_forms(FusedOp* op, Module* module, const Launch* launch, Error* error) {
+  const Preemptible* form = op->flag ? launch->preemptible : NULL;
+  Function** found = op->kernels.functions;
+  return launch->capability > op->kernels.limits.capability ||
+         ((found[launch->number] = function_find(&op->driver, module, launch->entry, error)) &&
+          (!form || (found[form->number] = function_find(&op->driver, module, form->entry, error))));
 }
 
 // Loads every variant, since one that warm-up did not need may be the one that is captured.
 static bool find_functions(FusedOp* op, Error* error) {
-  for (size_t i = 0; i < op->plan.steps.count; ++i) {
-    const Step* step = &op->plan.steps.items[i];
-    for (const Launch* launch = step->items; launch < step->items + step->count; ++launch) {
-      const Preemptible* form = op->flag ? launch->preemptible : NULL;
-      if (!find_function(op, launch->entry, launch->number, error) ||
-          (form && !find_function(op, form->entry, form->number, error))) {
-        return false;
+  if (op->plan.launch_count == 0) return true;
+  Module* module = module_find(&op->driver, op->context, op->code, &op->kernels.limits, error);
+  bool ok = module != NULL;
+  for (size_t i = 0; i < op->plan.branches.count; ++i) {
+    const Branch* branch = &op->plan.branches.items[i];
+    const Step* steps = branch->steps.items;
+    for (const Step* step = steps; step < steps + branch->steps.count; ++step) {
+      for (size_t j = 0; ok && j < step->variants.count; ++j) {
+        ok = find_forms(op, module, &step->variants.items[j], error);
       }
     }
   }
-  return true;
+  return ok;
 }
 
 static bool load(FusedOp* op, Error* error) {
@@ -106,7 +116,7 @@ static bool apply_settings(FusedOp* op, const OrtKernelInfo* info, Error* error)
   if (!ort_ok(ort.KernelInfo_GetConfigEntries(info, &settings), error)) return false;
   const char* path = ort.GetKeyValue(settings, "onnxweave.driver");
   const char* flag = ort.GetKeyValue(settings, "onnxweave.flag");
-  if (flag && op->plan.preemptible_count) op->flag = strtoull(flag, NULL, 10);
+  if (flag && op->plan.has_preemptibles) op->flag = strtoull(flag, NULL, 10);
   bool ok = driver_open(&op->driver, path && *path ? path : NULL, error);
   ort.ReleaseKeyValuePairs(settings);
   return ok;
@@ -124,9 +134,8 @@ static void load_ahead(FusedOp* op) {
 
 static bool prepare_for_cuda(FusedOp* op, const OrtKernelInfo* info, Error* error) {
   load_ahead(op);
-  return (op->plan.scratch_bytes.count == 0 && !op->flag) ||
-         (ort_ok(ort.KernelInfoGetAllocator(info, ORT_MEMORY_DEFAULT, &op->allocator), error) &&
-          ort_ok(ort.AllocatorGetInfo(op->allocator, &op->scratch_memory), error));
+  return ort_ok(ort.KernelInfoGetAllocator(info, ORT_MEMORY_DEFAULT, &op->allocator), error) &&
+         ort_ok(ort.AllocatorGetInfo(op->allocator, &op->device_memory), error);
 }
 
 static bool prepare_for_cpu(FusedOp* op, const OrtKernelInfo* info, Error* error) {
@@ -148,9 +157,12 @@ static bool prepare_for_cpu(FusedOp* op, const OrtKernelInfo* info, Error* error
 
 static bool initialise(FusedOp* op, const OrtKernelInfo* info, Error* error) {
   if (!read_attributes(info, &op->plan, &op->code_hash, error)) return false;
-  op->functions = calloc(op->plan.launch_count + 1, sizeof *op->functions);
-  if (!op->functions) return fail_memory(error);
-  if (!check_operands(op, info, error) || !apply_settings(op, info, error)) return false;
+  op->kernels.functions = calloc(op->plan.launch_count + 1, sizeof(Function*));
+  if (!op->kernels.functions) return fail_memory(error);
+  if (!check_operands(op, info, error) || !apply_settings(op, info, error) ||
+      !operators_create(&op->operators, &op->plan, info, op->provider == PROVIDER_CPU, error)) {
+    return false;
+  }
   return op->provider == PROVIDER_CUDA ? prepare_for_cuda(op, info, error)
                                        : prepare_for_cpu(op, info, error);
 }
@@ -163,6 +175,7 @@ FusedOp* fused_op_create(const OrtKernelInfo* info, Provider provider, Error* er
   }
   op->provider = provider;
   pthread_mutex_init(&op->load_lock, NULL);
+  counters_init(&op->counters);
   if (initialise(op, info, error)) return op;
   fused_op_destroy(op);
   return NULL;
@@ -170,72 +183,96 @@ FusedOp* fused_op_create(const OrtKernelInfo* info, Provider provider, Error* er
 
 void fused_op_destroy(FusedOp* op) {
   if (!op) return;
+  operators_destroy(&op->operators);
+  counters_destroy(&op->counters, op->allocator);
   if (op->allocator) ort.ReleaseAllocator(op->allocator);
   pthread_mutex_destroy(&op->load_lock);
   plan_free(&op->plan);
-  free(op->functions);
+  free(op->kernels.functions);
   free(op);
 }
 
 // ---- Running ----
 
-static bool take_scratch(FusedOp* op, OrtKernelContext* context, size_t bytes, void** data,
-                         Error* error) {
-  return ort_ok(ort.KernelContext_GetScratchBuffer(context, op->scratch_memory, bytes, data),
-                error) &&
-         (*data || fail(error, "out of GPU memory"));
+static bool run_steps(FusedOp* op, Frame* frame, Error* error) {
+  bool ok = true;
+  for (size_t i = 0; ok && i < frame->branch->steps.count; ++i) {
+    const Invoke* invoke = frame->branch->steps.items[i].invoke;
+    ok = invoke ? invoke_operator(&op->operators, invoke, frame, error)
+                : launch_kernel(&op->kernels, frame->variants[i], frame, error);
+  }
+  return ok;
 }
 
-static bool launch_on_stream(FusedOp* op, OrtKernelContext* context, Frame* frame, CUstream stream,
-                             Error* error) {
-  size_t count = op->plan.buffer_count, first_scratch = count - op->plan.scratch_bytes.count;
-  void* state = NULL;
-  bool ok = !op->flag || take_scratch(op, context, sizeof(uint32_t), &state, error);
-  frame->preemption.state = (CUdeviceptr)state;
+static bool run_on_stream(FusedOp* op, Frame* frame, Error* error) {
+  Buffer* scratch = frame->buffers + first_scratch(&op->plan);
+  size_t count = frame->branch->scratch_bytes.count;
+  CUdeviceptr* state = &frame->preemption.state;
+  bool ok = counters_find(&op->counters, frame, error) &&
+            (!op->flag || frame_allocate(frame, sizeof(uint32_t), state, error));
   for (size_t i = 0; ok && i < count; ++i) {
-    Buffer* buffer = &frame->buffers[i];
-    if (i >= first_scratch && buffer->bytes) {
-      ok = take_scratch(op, context, buffer->bytes, &buffer->data, error);
-    }
-    buffer->address = (CUdeviceptr)buffer->data;
+    ok = !scratch[i].bytes || frame_allocate(frame, scratch[i].bytes, &scratch[i].address, error);
   }
-  ok = ok && launch_steps(&op->driver, op->functions, frame, stream, error);
+  ok = ok && run_steps(op, frame, error);
   // ORT's arena hands this memory out again only to work that is ordered after ours.
-  for (size_t i = first_scratch; i < count; ++i) {
-    void* scratch = frame->buffers[i].data;
-    if (scratch) ort_ignore(ort.AllocatorFree(op->allocator, scratch));
+  for (size_t i = 0; i < count; ++i) {
+    if (scratch[i].address) ort_ignore(ort.AllocatorFree(op->allocator, (void*)scratch[i].address));
   }
-  if (state) ort_ignore(ort.AllocatorFree(op->allocator, state));
+  if (*state) ort_ignore(ort.AllocatorFree(op->allocator, (void*)*state));
   return ok;
+}
+
+static bool run_between_copies(FusedOp* op, Frame* frame, Error* error) {
+  bool ok = copies_make(frame, error) && run_steps(op, frame, error) && copies_return(frame, error);
+  copies_free(frame);
+  return ok;
+}
+
+// The answer is the resource itself. The CPU provider has no such option.
+static bool allows_tf32(const Frame* frame) {
+  void* answer = NULL;
+  if (frame->is_on_host) return true;
+  ort_ignore(ort.KernelContext_GetResource(frame->context, ORT_CUDA_RESOURCE_VERSION,
+                                           ORT_CUDA_USE_TF32, &answer));
+  return answer != NULL;
 }
 
 static bool run_in_frame(FusedOp* op, OrtKernelContext* context, Frame* frame, Error* error) {
   bool on_cuda = op->provider == PROVIDER_CUDA, pushed;
   void* stream = NULL;
-  frame->is_on_host = !on_cuda;
   if ((on_cuda && !ort_ok(ort.KernelContext_GetGPUComputeStream(context, &stream), error)) ||
-      !load_on_first_run(op, context, stream, error) || !bind_tensors(context, frame, error) ||
+      !load_on_first_run(op, context, stream, error)) {
+    return false;
+  }
+  frame->context = context;
+  frame->driver = &op->driver;
+  frame->stream = stream;
+  frame->device_memory = op->device_memory;
+  frame->is_on_host = !on_cuda;
+  frame->allows_tf32 = op->plan.needs_tf32 && allows_tf32(frame);
+  // On the CPU provider, all sessions share a real GPU's default stream.
+  frame->preemption = (Preemption){.flag = op->flag, .may_wait = on_cuda || op->driver.is_emulator};
+  if (!bind_tensors(frame, error) || !choose_branch(&op->kernels, &op->operators, frame, error) ||
       !driver_enter(&op->driver, op->context, &pushed, error)) {
     return false;
   }
-  // On the CPU provider, all sessions share a real GPU's default stream.
-  frame->preemption = (Preemption){.flag = op->flag, .may_wait = on_cuda || op->driver.is_emulator};
-  bool ok = on_cuda ? launch_on_stream(op, context, frame, stream, error)
-                    : launch_with_copies(&op->driver, op->functions, frame, error);
+  bool ok = on_cuda ? run_on_stream(op, frame, error) : run_between_copies(op, frame, error);
   if (pushed) driver_leave(&op->driver);
   return ok;
 }
 
 static size_t frame_bytes(const Plan* plan) {
-  return plan->value_count * sizeof(Integer) + plan->buffer_count * sizeof(Buffer) +
+  return plan->value_count * sizeof(Integer) + plan->most_buffers * sizeof(Buffer) +
+         plan->most_steps * sizeof(Launch*) +
          plan->most_arguments * (sizeof(uint64_t) + sizeof(void*)) +
-         plan->highest_output_rank * sizeof(int64_t);
+         plan->highest_rank * sizeof(int64_t);
 }
 
 static Frame frame_at(void* memory, const Plan* plan) {
   Frame frame = {.values = {.plan = plan, .items = memory}};
   frame.buffers = (Buffer*)(frame.values.items + plan->value_count);
-  frame.arguments = (uint64_t*)(frame.buffers + plan->buffer_count);
+  frame.variants = (const Launch**)(frame.buffers + plan->most_buffers);
+  frame.arguments = (uint64_t*)(frame.variants + plan->most_steps);
   frame.argument_addresses = (void**)(frame.arguments + plan->most_arguments);
   frame.shape = (int64_t*)(frame.argument_addresses + plan->most_arguments);
   return frame;

@@ -9,7 +9,7 @@ typedef struct FusedOp FusedOp;
 
 FusedOp* fused_op_create(const OrtKernelInfo* info, Provider provider, Error* error);
 
-// Safe to call from several threads. Only the first run takes a lock or loads anything.
+// Safe to call from several threads. Only the first run loads anything.
 bool fused_op_run(FusedOp* op, OrtKernelContext* context, Error* error);
 
 void fused_op_destroy(FusedOp* op);

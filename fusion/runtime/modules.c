@@ -12,30 +12,37 @@ struct Function {
   char entry[];
 };
 
-typedef struct Module {
-  struct Module* next;
+struct Module {
+  Module* next;
   void* library;
   unsigned long long context_id;  // A destroyed context's address may be reused; its id is not.
   const Code* code;
   CUmodule handle;
+  Limits limits;
   Function* functions;
-} Module;
+};
 
 // Two locks, so that a launch never waits for the compilation of some other module.
 static pthread_mutex_t load_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t limit_lock = PTHREAD_MUTEX_INITIALIZER;
 static Module* modules;
 
-static bool load(const Driver* driver, const Code* code, CUmodule* handle, Error* error) {
+static bool load(const Driver* driver, Module* module, Error* error) {
   int device, major, minor;
   if (!DRIVER_CALL(driver, error, cuCtxGetDevice, &device) ||
       !DRIVER_CALL(driver, error, cuDeviceGetAttribute, &major, CU_CAPABILITY_MAJOR, device) ||
-      !DRIVER_CALL(driver, error, cuDeviceGetAttribute, &minor, CU_CAPABILITY_MINOR, device)) {
+      !DRIVER_CALL(driver, error, cuDeviceGetAttribute, &minor, CU_CAPABILITY_MINOR, device) ||
+      !DRIVER_CALL(driver, error, cuDeviceGetAttribute, &module->limits.shared_bytes,
+                   CU_MOST_SHARED_BYTES_OF_A_BLOCK, device)) {
     return false;
   }
-  const void* cubin = code_cubin(code, major, minor);
-  if (cubin && driver->cuModuleLoadData(handle, cubin) == 0) return true;
-  int result = driver->cuModuleLoadData(handle, code_ptx(code));
+  Image image = code_cubin(module->code, 10 * major + minor);
+  int result = 0;
+  if (!image.bytes || driver->cuModuleLoadData(&module->handle, image.bytes) != 0) {
+    image = code_ptx(module->code, 10 * major + minor);
+    result = driver->cuModuleLoadData(&module->handle, image.bytes);
+  }
+  module->limits.capability = image.capability;
   return driver_ok(driver, result, "loading the fused kernels' PTX", error);
 }
 
@@ -50,7 +57,7 @@ static Module* find_module(const Driver* driver, CUcontext context, const Code* 
     }
   }
   Module* module = malloc(sizeof *module);
-  if (module ? load(driver, code, &wanted.handle, error) : fail_memory(error)) {
+  if (module ? load(driver, &wanted, error) : fail_memory(error)) {
     *module = wanted;
     return modules = module;
   }
@@ -80,11 +87,18 @@ static Function* find_function(const Driver* driver, Module* module, const char*
   return module->functions = function;
 }
 
-Function* function_find(const Driver* driver, CUcontext context, const Code* code,
-                        const char* entry, Error* error) {
+Module* module_find(const Driver* driver, CUcontext context, const Code* code, Limits* limits,
+                    Error* error) {
   pthread_mutex_lock(&load_lock);
   Module* module = find_module(driver, context, code, error);
-  Function* function = module ? find_function(driver, module, entry, error) : NULL;
+  pthread_mutex_unlock(&load_lock);
+  if (module) *limits = module->limits;
+  return module;
+}
+
+Function* function_find(const Driver* driver, Module* module, const char* entry, Error* error) {
+  pthread_mutex_lock(&load_lock);
+  Function* function = find_function(driver, module, entry, error);
   pthread_mutex_unlock(&load_lock);
   return function;
 }
@@ -124,6 +138,17 @@ bool function_launch(const Driver* driver, Function* function, const Geometry* g
                      CUstream stream, void** arguments, Error* error) {
   if (!allow_shared(driver, function, geometry->shared_bytes, error)) return false;
   const unsigned *grid = geometry->grid, *block = geometry->block;
+  if (geometry->starts_early && driver->cuLaunchKernelEx) {
+    CUlaunchAttribute early = {.id = CU_LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, .value = 1};
+    CUlaunchConfig config = {.shared_bytes = geometry->shared_bytes,
+                             .stream = stream,
+                             .attributes = &early,
+                             .attribute_count = 1};
+    memcpy(config.grid, grid, sizeof config.grid);
+    memcpy(config.block, block, sizeof config.block);
+    int result = driver->cuLaunchKernelEx(&config, function->handle, arguments, NULL);
+    return driver_ok(driver, result, function->entry, error);
+  }
   int result =
       driver->cuLaunchKernel(function->handle, grid[0], grid[1], grid[2], block[0], block[1],
                              block[2], geometry->shared_bytes, stream, arguments, NULL);

@@ -8,13 +8,23 @@
 #include "driver.h"
 
 typedef struct Function Function;
+typedef struct Module Module;
 
-// The kernel `entry` of `code` in `context`, which must be current. Loads it on first use.
-Function* function_find(const Driver* driver, CUcontext context, const Code* code,
-                        const char* entry, Error* error);
+// What a loaded module can launch.
+typedef struct {
+  int capability;    // That its image was made for.
+  int shared_bytes;  // The most that its GPU gives a block.
+} Limits;
+
+// `code` in `context`, which must be current. Loads it on first use.
+Module* module_find(const Driver* driver, CUcontext context, const Code* code, Limits* limits,
+                    Error* error);
+
+Function* function_find(const Driver* driver, Module* module, const char* entry, Error* error);
 
 typedef struct {
   unsigned grid[3], block[3], shared_bytes;
+  bool starts_early;  // Programmatic dependent launch.
 } Geometry;
 
 // How many such blocks the current context's GPU holds at once; at least one.

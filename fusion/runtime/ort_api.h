@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "error.h"
+#include "onnx_types.h"
 
 // The oldest ORT (1.24) that gives a kernel its session's settings and a shape without allocating.
 enum { ORT_API_VERSION = 24 };
@@ -14,7 +15,8 @@ enum { ORT_FAIL = 1 };
 enum { ORT_LOGGING_LEVEL_WARNING = 2 };
 enum { ORT_MEMORY_CPU_INPUT = -2, ORT_MEMORY_DEFAULT = 0 };
 enum { ORT_REQUIRED = 0, ORT_VARIADIC = 2 };
-enum { ONNX_UNDEFINED = 0, ONNX_FLOAT = 1, ONNX_UINT8 = 2, ONNX_INT64 = 7, ONNX_FLOAT16 = 10 };
+enum { ORT_DEVICE_ALLOCATOR = 0 };
+enum { ORT_CUDA_RESOURCE_VERSION = 3, ORT_CUDA_USE_TF32 = 10011 };
 
 typedef struct OrtAllocator OrtAllocator;
 typedef struct OrtCustomOp OrtCustomOp;
@@ -24,6 +26,8 @@ typedef struct OrtKernelInfo OrtKernelInfo;
 typedef struct OrtKeyValuePairs OrtKeyValuePairs;
 typedef struct OrtLogger OrtLogger;
 typedef struct OrtMemoryInfo OrtMemoryInfo;
+typedef struct OrtOp OrtOp;
+typedef struct OrtOpAttr OrtOpAttr;
 typedef struct OrtSessionOptions OrtSessionOptions;
 typedef struct OrtStatus OrtStatus;
 typedef struct OrtValue OrtValue;
@@ -66,7 +70,10 @@ struct OrtCustomOp {
   X(26, OrtStatus*, CreateCustomOpDomain, const char*, OrtCustomOpDomain**)                    \
   X(27, OrtStatus*, CustomOpDomain_Add, OrtCustomOpDomain*, const OrtCustomOp*)                \
   X(28, OrtStatus*, AddCustomOpDomain, OrtSessionOptions*, OrtCustomOpDomain*)                 \
+  X(49, OrtStatus*, CreateTensorWithDataAsOrtValue, const OrtMemoryInfo*, void*, size_t bytes, \
+    const int64_t* shape, size_t rank, int type, OrtValue**)                                   \
   X(51, OrtStatus*, GetTensorMutableData, const OrtValue*, void**)                             \
+  X(69, OrtStatus*, CreateCpuMemoryInfo, int allocator, int memory, OrtMemoryInfo**)           \
   X(76, OrtStatus*, AllocatorFree, OrtAllocator*, void*)                                       \
   X(77, OrtStatus*, AllocatorGetInfo, const OrtAllocator*, const OrtMemoryInfo**)              \
   X(86, OrtStatus*, KernelInfoGetAttribute_int64, const OrtKernelInfo*, const char*, int64_t*) \
@@ -76,11 +83,21 @@ struct OrtCustomOp {
   X(91, OrtStatus*, KernelContext_GetOutput, OrtKernelContext*, size_t, const int64_t* shape,  \
     size_t rank, const OrtValue**)                                                             \
   X(93, void, ReleaseStatus, OrtStatus*)                                                       \
+  X(94, void, ReleaseMemoryInfo, OrtMemoryInfo*)                                               \
+  X(96, void, ReleaseValue, OrtValue*)                                                         \
   X(101, void, ReleaseCustomOpDomain, OrtCustomOpDomain*)                                      \
   X(132, void, ReleaseAllocator, OrtAllocator*)                                                \
   X(163, OrtStatus*, KernelInfoGetAttributeArray_int64, const OrtKernelInfo*, const char*,     \
     int64_t*, size_t*)                                                                         \
   X(193, OrtStatus*, KernelContext_GetGPUComputeStream, const OrtKernelContext*, void**)       \
+  X(211, OrtStatus*, CreateOpAttr, const char*, const void*, int count, int kind, OrtOpAttr**) \
+  X(212, void, ReleaseOpAttr, OrtOpAttr*)                                                      \
+  X(213, OrtStatus*, CreateOp, const OrtKernelInfo*, const char* op_type, const char* domain,  \
+    int version, const char** constraints, const int* types, int constraint_count,             \
+    OrtOpAttr* const*, int attribute_count, int input_count, int output_count, OrtOp**)        \
+  X(214, OrtStatus*, InvokeOp, const OrtKernelContext*, const OrtOp*, OrtValue* const* inputs, \
+    int input_count, OrtValue* const* outputs, int output_count)                               \
+  X(215, void, ReleaseOp, OrtOp*)                                                              \
   X(230, OrtStatus*, KernelInfo_GetInputCount, const OrtKernelInfo*, size_t*)                  \
   X(231, OrtStatus*, KernelInfo_GetOutputCount, const OrtKernelInfo*, size_t*)                 \
   X(245, OrtStatus*, KernelInfo_GetLogger, const OrtKernelInfo*, const OrtLogger**)            \
@@ -88,6 +105,8 @@ struct OrtCustomOp {
     const char* file, int line, const char* function)                                          \
   X(249, OrtStatus*, KernelInfoGetConstantInput_tensor, const OrtKernelInfo*, size_t, int*,    \
     const OrtValue**)                                                                          \
+  X(265, OrtStatus*, KernelContext_GetResource, const OrtKernelContext*, int version, int id,  \
+    void**)                                                                                    \
   X(277, OrtStatus*, KernelContext_GetScratchBuffer, const OrtKernelContext*,                  \
     const OrtMemoryInfo*, size_t, void**)                                                      \
   X(278, OrtStatus*, KernelInfoGetAllocator, const OrtKernelInfo*, int memory, OrtAllocator**) \

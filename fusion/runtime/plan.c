@@ -12,6 +12,8 @@ typedef struct Allocation {
 // only once, at the end.
 typedef struct {
   Plan* plan;
+  int version;
+  size_t buffer_count;  // Of the branch that is being read.
   const int64_t *next, *end;
   LIST(const char*) strings;
   const char* fault;
@@ -22,7 +24,11 @@ typedef struct {
 static const uint8_t ELEMENT_BITS[] = {0,  32,  8,  8, 16, 16, 32, 64, 0, 8, 16, 64, 32, 64,
                                        64, 128, 16, 8, 8,  8,  8,  4,  4, 4, 8,  2,  2};
 
+enum { MAX_COUNTERS = 1 << 20 };
+
 static const char PAST_END[] = "its plan goes on past its end";
+static const char WRONG_COUNT[] = "its plan has a wrong count";
+static const char WRONG_OPERAND[] = "its plan has a wrong operand";
 
 static void expect(Reader* reader, bool holds, const char* fault) {
   if (!holds && !reader->fault) reader->fault = fault;
@@ -54,7 +60,7 @@ static uint32_t read_below(Reader* reader, size_t limit, const char* fault) {
 
 // Whatever is counted takes at least a word each, which bounds the memory that a plan can ask for.
 static size_t read_count(Reader* reader) {
-  return read_below(reader, (size_t)(reader->end - reader->next), "its plan has a wrong count");
+  return read_below(reader, (size_t)(reader->end - reader->next), WRONG_COUNT);
 }
 
 #define READ_LIST(reader, list, read_item)                                         \
@@ -83,12 +89,20 @@ static Instruction read_instruction(Reader* reader) {
   return instruction;
 }
 
-static Tensor read_tensor(Reader* reader) {
+static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+
+static int read_type(Reader* reader) {
   const char* fault = "its plan has an unknown element type";
-  Tensor tensor = {.type = (int)read_below(reader, sizeof ELEMENT_BITS, fault)};
+  uint32_t type = read_below(reader, sizeof ELEMENT_BITS, fault);
+  expect(reader, ELEMENT_BITS[type] > 0, fault);
+  return (int)type;
+}
+
+static Tensor read_tensor(Reader* reader) {
+  Tensor tensor = {.type = read_type(reader)};
   tensor.element_bits = ELEMENT_BITS[tensor.type];
-  expect(reader, tensor.element_bits > 0, fault);
   READ_LIST(reader, tensor.shape, read_value);
+  reader->plan->highest_rank = larger(reader->plan->highest_rank, tensor.shape.count);
   return tensor;
 }
 
@@ -98,16 +112,39 @@ static Check read_check(Reader* reader) {
   return check;
 }
 
+// ---- Kernels ----
+
 static Argument read_argument(Reader* reader) {
-  enum { BUFFER, SCALAR32, SCALAR64, KIND_COUNT };
   const char* fault = "its plan has a wrong kernel argument";
-  if (read_below(reader, KIND_COUNT, fault) != BUFFER) return (Argument){false, read_value(reader)};
-  return (Argument){true, read_below(reader, reader->plan->buffer_count, fault)};
+  ArgumentKind kind = read_below(reader, ARGUMENT_KIND_COUNT, fault);
+  if (kind == SCALAR32 || kind == SCALAR64) return (Argument){kind, read_value(reader)};
+  size_t count = kind == BUFFER ? reader->buffer_count : reader->plan->counter_count;
+  return (Argument){kind, read_below(reader, count, fault)};
 }
 
-static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+static Share read_share(Reader* reader) {
+  const char* fault = "its plan shares a buffer that it does not have";
+  Share share = {.input = read_below(reader, reader->plan->inputs.count, fault)};
+  share.output = read_below(reader, reader->plan->outputs.count, fault);
+  return share;
+}
+
+static const Preemptible* read_preemptible(Reader* reader) {
+  Plan* plan = reader->plan;
+  Preemptible* form = allocate(reader, &(size_t){1}, sizeof *form);
+  if (!form) return NULL;
+  form->entry = read_string(reader);
+  form->number = plan->launch_count++;
+  form->rounds = read_value(reader);
+  form->finishing_blocks = read_value(reader);
+  READ_LIST(reader, form->arguments, read_argument);
+  plan->most_arguments = larger(plan->most_arguments, form->arguments.count + 2);
+  plan->has_preemptibles = true;
+  return form;
+}
 
 static Launch read_launch(Reader* reader) {
+  enum { NEEDS_TF32 = 1, STARTS_EARLY = 2, ALL_FLAGS = 3 };
   Plan* plan = reader->plan;
   Launch launch = {.entry = read_string(reader), .number = plan->launch_count++};
   launch.condition = read_value(reader);
@@ -118,38 +155,127 @@ static Launch read_launch(Reader* reader) {
   launch.shared_bytes = read_value(reader);
   READ_LIST(reader, launch.arguments, read_argument);
   plan->most_arguments = larger(plan->most_arguments, launch.arguments.count);
+  if (reader->version == 1) return launch;
+
+  launch.capability = (int)read_below(reader, INT32_MAX, "its plan has a wrong target");
+  uint32_t flags = read_below(reader, ALL_FLAGS + 1, "its plan has an unknown flag");
+  plan->needs_tf32 |= launch.needs_tf32 = flags & NEEDS_TF32;
+  launch.starts_early = flags & STARTS_EARLY;
+  READ_LIST(reader, launch.shares, read_share);
+  if (read_below(reader, 2, WRONG_COUNT)) launch.preemptible = read_preemptible(reader);
   return launch;
 }
 
+// ---- Operators ----
+
+static Constraint read_constraint(Reader* reader) {
+  Constraint constraint = {.name = read_string(reader)};
+  constraint.type = read_type(reader);
+  return constraint;
+}
+
+static uint32_t read_float_bits(Reader* reader) { return (uint32_t)read_word(reader); }
+
+static Attribute read_attribute(Reader* reader) {
+  const char* fault = "its plan has a wrong attribute";
+  Attribute attribute = {.name = read_string(reader)};
+  attribute.kind = read_below(reader, STRING + 1, fault);
+  if (attribute.kind == STRING) {
+    attribute.count = strlen(attribute.data = read_string(reader));
+  } else if (attribute.kind == FLOAT || attribute.kind == FLOATS) {
+    LIST(uint32_t) floats;
+    READ_LIST(reader, floats, read_float_bits);
+    attribute.data = floats.items;
+    attribute.count = floats.count;
+  } else {
+    LIST(int64_t) integers;
+    READ_LIST(reader, integers, read_word);
+    attribute.data = integers.items;
+    attribute.count = integers.count;
+  }
+  bool is_single = attribute.kind == INT || attribute.kind == FLOAT;
+  expect(reader, attribute.kind >= INT && (!is_single || attribute.count == 1), fault);
+  return attribute;
+}
+
+static Operand read_input(Reader* reader) {
+  Operand operand = {.place = read_below(reader, PLACE_COUNT, WRONG_OPERAND)};
+  if (operand.place == OMITTED) return operand;
+  operand.tensor = read_tensor(reader);
+  if (operand.place == ON_DEVICE) {
+    operand.buffer = read_below(reader, reader->buffer_count, WRONG_OPERAND);
+  } else {
+    int type = operand.tensor.type;
+    expect(reader, type == ONNX_INT32 || type == ONNX_INT64, WRONG_OPERAND);
+    READ_LIST(reader, operand.values, read_value);
+  }
+  return operand;
+}
+
+static Operand read_output(Reader* reader) {
+  Operand operand = read_input(reader);
+  bool is_writable = operand.place == ON_DEVICE && operand.buffer >= reader->plan->inputs.count;
+  expect(reader, is_writable, WRONG_OPERAND);
+  return operand;
+}
+
+static const Invoke* read_invoke(Reader* reader) {
+  Invoke* invoke = allocate(reader, &(size_t){1}, sizeof *invoke);
+  if (!invoke) return NULL;
+  invoke->op_type = read_string(reader);
+  invoke->domain = read_string(reader);
+  invoke->version = (int)read_below(reader, INT32_MAX, "its plan has a wrong opset");
+  invoke->number = reader->plan->invoke_count++;
+  READ_LIST(reader, invoke->constraints, read_constraint);
+  READ_LIST(reader, invoke->attributes, read_attribute);
+  READ_LIST(reader, invoke->inputs, read_input);
+  READ_LIST(reader, invoke->outputs, read_output);
+  size_t longest = larger(invoke->constraints.count, invoke->attributes.count);
+  longest = larger(longest, invoke->inputs.count + invoke->outputs.count);
+  expect(reader, longest <= MAX_OPERANDS, WRONG_COUNT);
+  return invoke;
+}
+
+// ---- The whole ----
+
 static Step read_step(Reader* reader) {
-  Step step;
-  READ_LIST(reader, step, read_launch);
+  Step step = {0};
+  if (reader->version > 1 && read_below(reader, 2, "its plan has an unknown kind of step")) {
+    step.invoke = read_invoke(reader);
+  } else {
+    READ_LIST(reader, step.variants, read_launch);
+  }
   return step;
 }
 
-static void read_preemptible(Reader* reader, Preemptible* form) {
-  const char* fault = "its plan names a launch that it does not have";
+static Branch read_branch(Reader* reader) {
   Plan* plan = reader->plan;
-  size_t step = read_below(reader, plan->steps.count, fault);
-  if (reader->fault) return;
-  size_t variant = read_below(reader, plan->steps.items[step].count, fault);
-  if (reader->fault) return;
-  plan->steps.items[step].items[variant].preemptible = form;
-  form->entry = read_string(reader);
-  form->number = plan->launch_count++;
-  form->rounds = read_value(reader);
-  form->finishing_blocks = read_value(reader);
-  READ_LIST(reader, form->arguments, read_argument);
-  plan->most_arguments = larger(plan->most_arguments, form->arguments.count + 2);
+  Branch branch = {.condition = reader->version > 1 ? read_value(reader) : ALWAYS};
+  READ_LIST(reader, branch.scratch_bytes, read_value);
+  reader->buffer_count = first_scratch(plan) + branch.scratch_bytes.count;
+  READ_LIST(reader, branch.steps, read_step);
+  plan->most_buffers = larger(plan->most_buffers, reader->buffer_count);
+  plan->most_steps = larger(plan->most_steps, branch.steps.count);
+  return branch;
 }
 
-// A plan without any leaves out the list.
-static void read_preemptibles(Reader* reader) {
-  size_t* count = &reader->plan->preemptible_count;
-  *count = read_below(reader, (size_t)(reader->end - reader->next), PAST_END);
-  expect(reader, *count > 0, PAST_END);
-  Preemptible* forms = allocate(reader, count, sizeof *forms);
-  for (size_t i = 0; i < *count; ++i) read_preemptible(reader, &forms[i]);
+// Format 1 has one branch. Its preemptible forms follow the steps, in a list that may be left out.
+static void read_only_branch(Reader* reader) {
+  const char* fault = "its plan names a launch that it does not have";
+  Plan* plan = reader->plan;
+  plan->branches.count = 1;
+  Branch* branch = plan->branches.items = allocate(reader, &plan->branches.count, sizeof *branch);
+  if (!branch) return;
+  *branch = read_branch(reader);
+  if (reader->next == reader->end) return;
+  size_t count = read_below(reader, (size_t)(reader->end - reader->next), PAST_END);
+  expect(reader, count > 0, PAST_END);
+  while (count--) {
+    Step* step = branch->steps.items + read_below(reader, branch->steps.count, fault);
+    size_t variant = reader->fault ? 0 : read_below(reader, step->variants.count, fault);
+    if (reader->fault) return;
+    step->variants.items[variant].preemptible = read_preemptible(reader);
+  }
 }
 
 static void split_strings(Reader* reader, const char* strings) {
@@ -174,25 +300,26 @@ static void read_plan(Reader* reader) {
   READ_LIST(reader, plan->inputs, read_tensor);
   READ_LIST(reader, plan->checks, read_check);
   READ_LIST(reader, plan->outputs, read_tensor);
-  READ_LIST(reader, plan->scratch_bytes, read_value);
-  plan->buffer_count = plan->inputs.count + plan->outputs.count + plan->scratch_bytes.count;
-  READ_LIST(reader, plan->steps, read_step);
-  if (reader->next < reader->end) read_preemptibles(reader);
+  plan->most_buffers = first_scratch(plan);
+  if (reader->version == 1) {
+    read_only_branch(reader);
+  } else {
+    plan->counter_count = read_below(reader, MAX_COUNTERS + 1, WRONG_COUNT);
+    READ_LIST(reader, plan->branches, read_branch);
+    size_t notes = read_count(reader);  // They serve only for estimates.
+    reader->next += notes;
+  }
   expect(reader, reader->next == reader->end, PAST_END);
 
   size_t sizes = plan->dims.count;
   for (size_t i = 0; i < plan->inputs.count; ++i) sizes += plan->inputs.items[i].shape.count;
-  expect(reader, sizes == plan->size_count, "its plan has a wrong count");
-  for (size_t i = 0; i < plan->outputs.count; ++i) {
-    plan->highest_output_rank =
-        larger(plan->highest_output_rank, plan->outputs.items[i].shape.count);
-  }
+  expect(reader, sizes == plan->size_count, WRONG_COUNT);
 }
 
-bool plan_decode(Plan* plan, const int64_t* words, size_t word_count, const char* strings,
-                 Error* error) {
+bool plan_decode(Plan* plan, int version, const int64_t* words, size_t word_count,
+                 const char* strings, Error* error) {
   *plan = (Plan){0};
-  Reader reader = {.plan = plan, .next = words, .end = words + word_count};
+  Reader reader = {.plan = plan, .version = version, .next = words, .end = words + word_count};
   split_strings(&reader, strings);
   read_plan(&reader);
   if (reader.out_of_memory) return fail_memory(error);

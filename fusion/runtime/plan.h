@@ -6,11 +6,14 @@
 #include <stdint.h>
 
 #include "error.h"
+#include "onnx_types.h"
 
-enum { FORMAT_VERSION = 1 };
+enum { FORMAT_VERSION = 2 };
+enum { MAX_OPERANDS = 32 };  // Of an operator: its inputs and outputs together.
 
 // The number of a value: first the sizes that arrive, then the result of each instruction.
 typedef uint32_t Value;
+#define ALWAYS UINT32_MAX  // In place of a branch's condition.
 
 #define LIST(Item) \
   struct {         \
@@ -55,10 +58,12 @@ typedef struct {
   const char* message;
 } Check;
 
-// Buffers are numbered in one sequence: inputs, outputs, scratch.
+typedef enum { BUFFER, SCALAR32, SCALAR64, COUNTER, ARGUMENT_KIND_COUNT } ArgumentKind;
+
+// Buffers are numbered in one sequence: inputs, outputs, the branch's scratch.
 typedef struct {
-  bool is_buffer;
-  uint32_t index;  // Of a buffer or a value.
+  ArgumentKind kind;
+  uint32_t index;  // Of a buffer, a value or a counter.
 } Argument;
 
 typedef LIST(Argument) ArgumentList;
@@ -71,6 +76,11 @@ typedef struct {
   ArgumentList arguments;
 } Preemptible;
 
+// An input and an output that must be one buffer.
+typedef struct {
+  uint32_t input, output;
+} Share;
+
 typedef struct {
   const char* entry;
   size_t number;  // Among all the kernels of the plan.
@@ -78,10 +88,58 @@ typedef struct {
   uint64_t alignment;
   Value grid[3], block[3], shared_bytes;
   ArgumentList arguments;
+  int capability;
+  bool needs_tf32, starts_early;
+  LIST(Share) shares;
   const Preemptible* preemptible;  // Or NULL.
 } Launch;
 
-typedef LIST(Launch) Step;
+typedef enum { OMITTED, ON_DEVICE, ON_HOST, PLACE_COUNT } Place;
+
+typedef struct {
+  Place place;
+  Tensor tensor;
+  uint32_t buffer;   // On the device.
+  ValueList values;  // On the host.
+} Operand;
+
+typedef struct {
+  const char* name;
+  int type;
+} Constraint;
+
+// As in ORT's OrtOpAttrType.
+typedef enum { INT = 1, INTS, FLOAT, FLOATS, STRING } AttributeKind;
+
+// As CreateOpAttr takes it.
+typedef struct {
+  const char* name;
+  AttributeKind kind;
+  const void* data;
+  size_t count;
+} Attribute;
+
+// One of ORT's own operators.
+typedef struct {
+  const char *op_type, *domain;
+  int version;
+  size_t number;  // Among all the operators of the plan.
+  LIST(Constraint) constraints;
+  LIST(Attribute) attributes;
+  LIST(Operand) inputs, outputs;
+} Invoke;
+
+// An operator, or else a kernel.
+typedef struct {
+  const Invoke* invoke;
+  LIST(Launch) variants;
+} Step;
+
+typedef struct {
+  Value condition;
+  ValueList scratch_bytes;
+  LIST(Step) steps;
+} Branch;
 
 typedef struct {
   size_t size_count;
@@ -90,15 +148,20 @@ typedef struct {
   TensorList inputs;
   LIST(Check) checks;
   TensorList outputs;
-  ValueList scratch_bytes;
-  LIST(Step) steps;
-  size_t preemptible_count;
+  size_t counter_count;
+  LIST(Branch) branches;
 
-  size_t value_count, buffer_count, launch_count, most_arguments, highest_output_rank;
+  size_t value_count, launch_count, invoke_count;
+  size_t most_buffers, most_steps, most_arguments, highest_rank;
+  bool has_preemptibles, needs_tf32;  // Whether any launch does.
   struct Allocation* allocations;
 } Plan;
 
+static inline size_t first_scratch(const Plan* plan) {
+  return plan->inputs.count + plan->outputs.count;
+}
+
 // `strings` holds lines, each ended by a newline. Call plan_free even after a failure.
-bool plan_decode(Plan* plan, const int64_t* words, size_t word_count, const char* strings,
-                 Error* error);
+bool plan_decode(Plan* plan, int version, const int64_t* words, size_t word_count,
+                 const char* strings, Error* error);
 void plan_free(Plan* plan);

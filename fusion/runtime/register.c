@@ -13,21 +13,21 @@ typedef struct {
   OrtCustomOp callbacks;
   Provider provider;
   char name[24];
-} Operator;
+} Registration;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static Operator operators[MAX_FUNCTIONS][PROVIDER_COUNT];
+static Registration operators[MAX_FUNCTIONS][PROVIDER_COUNT];
 static OrtCustomOpDomain* domain;  // Shared by all sessions, and never released.
 
 // ---- The schema: Fused_N(code, dims, tensors...) -> tensors... ----
 
 #define UNUSED __attribute__((unused))
 
-static const char* name(const OrtCustomOp* op) { return ((const Operator*)op)->name; }
+static const char* name(const OrtCustomOp* op) { return ((const Registration*)op)->name; }
 
 static const char* provider_name(const OrtCustomOp* op) {
-  return ((const Operator*)op)->provider == PROVIDER_CUDA ? "CUDAExecutionProvider"
-                                                          : "CPUExecutionProvider";
+  return ((const Registration*)op)->provider == PROVIDER_CUDA ? "CUDAExecutionProvider"
+                                                              : "CPUExecutionProvider";
 }
 
 static size_t input_count(UNUSED const OrtCustomOp* op) { return FIRST_TENSOR_INPUT + 1; }
@@ -53,7 +53,7 @@ static int one(UNUSED const OrtCustomOp* op) { return 1; }
 static OrtStatus* create(const OrtCustomOp* op, UNUSED const OrtSlot* api,
                          const OrtKernelInfo* info, void** kernel) {
   Error error;
-  *kernel = fused_op_create(info, ((const Operator*)op)->provider, &error);
+  *kernel = fused_op_create(info, ((const Registration*)op)->provider, &error);
   return *kernel ? NULL : ort_status(&error);
 }
 
@@ -91,8 +91,8 @@ static OrtStatus* create_domain(void) {
   OrtStatus* status = ort.CreateCustomOpDomain("onnxweave", &made);
   for (int number = 0; !status && number < MAX_FUNCTIONS; ++number) {
     for (Provider provider = 0; !status && provider < PROVIDER_COUNT; ++provider) {
-      Operator* op = &operators[number][provider];
-      *op = (Operator){.callbacks = CALLBACKS, .provider = provider};
+      Registration* op = &operators[number][provider];
+      *op = (Registration){.callbacks = CALLBACKS, .provider = provider};
       snprintf(op->name, sizeof op->name, "Fused_%d", number);
       status = ort.CustomOpDomain_Add(made, &op->callbacks);
     }

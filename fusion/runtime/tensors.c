@@ -22,11 +22,13 @@ static bool has_type(const TensorView* view, const Tensor* planned, const Frame*
 }
 
 // ORT holds the tensor, so its size cannot overflow.
-static Buffer buffer_of(const TensorView* view, const Tensor* planned) {
+static Buffer buffer_of(const TensorView* view, const Tensor* planned, const Frame* frame) {
   size_t bits = planned->element_bits;
   for (size_t axis = 0; axis < view->rank; ++axis) bits *= (size_t)view->shape[axis];
-  return (Buffer){
-      .data = view->data, .bytes = (bits + 7) / 8, .is_widened = view->type != planned->type};
+  return (Buffer){.data = view->data,
+                  .bytes = (bits + 7) / 8,
+                  .address = frame->is_on_host ? 0 : (CUdeviceptr)view->data,
+                  .widened_from = view->type == planned->type ? 0 : planned->type};
 }
 
 static bool read_dims(OrtKernelContext* context, Values* values, Error* error) {
@@ -59,7 +61,7 @@ static bool read_input(OrtKernelContext* context, size_t index, Frame* frame, Er
   for (size_t axis = 0; axis < input.rank; ++axis) {
     values->items[values->known++] = input.shape[axis];
   }
-  frame->buffers[index] = buffer_of(&input, planned);
+  frame->buffers[index] = buffer_of(&input, planned, frame);
   return true;
 }
 
@@ -111,11 +113,12 @@ static bool make_output(OrtKernelContext* context, size_t index, Frame* frame, E
   if (!has_type(&output, planned, frame)) {
     return fail_damaged(error, "an output has the wrong type");
   }
-  frame->buffers[plan->inputs.count + index] = buffer_of(&output, planned);
+  frame->buffers[plan->inputs.count + index] = buffer_of(&output, planned, frame);
   return true;
 }
 
-bool bind_tensors(OrtKernelContext* context, Frame* frame, Error* error) {
+bool bind_tensors(Frame* frame, Error* error) {
+  OrtKernelContext* context = frame->context;
   Values* values = &frame->values;
   const Plan* plan = values->plan;
   if (!read_dims(context, values, error)) return false;
@@ -125,14 +128,6 @@ bool bind_tensors(OrtKernelContext* context, Frame* frame, Error* error) {
   if (!check_sizes(values, error)) return false;
   for (size_t i = 0; i < plan->outputs.count; ++i) {
     if (!make_output(context, i, frame, error)) return false;
-  }
-  Buffer* scratch = frame->buffers + plan->inputs.count + plan->outputs.count;
-  for (size_t i = 0; i < plan->scratch_bytes.count; ++i) {
-    int64_t bytes;
-    if (!size_of(values, plan->scratch_bytes.items[i], INT64_MAX, "scratch", &bytes, error)) {
-      return false;
-    }
-    scratch[i] = (Buffer){.bytes = (size_t)bytes};
   }
   return true;
 }

@@ -1,7 +1,7 @@
 // A call's tensors: checks the inputs against the plan, and makes the outputs.
 #pragma once
 
-#include "launch.h"
+#include "frame.h"
 #include "ort_api.h"
 
 enum { CODE_INPUT, DIMS_INPUT, FIRST_TENSOR_INPUT };
@@ -15,5 +15,5 @@ typedef struct {
 
 bool view_tensor(const OrtValue* value, TensorView* view, Error* error);
 
-// Fills in the frame's sizes, and every buffer's data and bytes.
-bool bind_tensors(OrtKernelContext* context, Frame* frame, Error* error);
+// Fills in the frame's sizes, and the buffers of its inputs and outputs.
+bool bind_tensors(Frame* frame, Error* error);

@@ -78,7 +78,7 @@ def test_each_run_is_paced_by_the_length_of_its_own_rows(tmp_path):
 
     def rounds_and_batch(*shape):
         value = partial(sizes.evaluate, values=dict(zip(plan.inputs[0].shape, shape, strict=True)))
-        launch = next(launch for launch in plan.steps[0] if value(launch.condition))
+        launch = next(launch for launch in plan.launches() if value(launch.condition))
         form = launch.preemptible
         return value(form.rounds), value(launch.grid[0]) // value(form.finishing_blocks)
 

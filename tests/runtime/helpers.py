@@ -17,7 +17,7 @@ from onnxweave.runtime.format import (
     pack_code,
 )
 from onnxweave.runtime.ort import ort
-from onnxweave.runtime.plan import Launch, LaunchPlan, Pointer, Scalar, Tensor
+from onnxweave.runtime.plan import Branch, Launch, LaunchPlan, Pointer, Scalar, Tensor
 from onnxweave.sizes import ceil_div, equal, symbol
 
 FLOAT, INT32, UINT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.UINT64
@@ -42,6 +42,11 @@ def over(count, entry, *arguments, **fields):
     return Launch(entry, (ceil_div(count, 64), 1, 1), (64, 1, 1), arguments, **fields)
 
 
+def only(*steps, scratch_bytes=()):
+    """The branches of a plan that has no choice."""
+    return (Branch(1, steps, scratch_bytes),)
+
+
 def sum_plan():
     """out0 = 2 * (in0 + in1)[::-1], through scratch. out1 is the width of the sum's variant."""
     scratch = Pointer("scratch", 0)
@@ -50,10 +55,10 @@ def sum_plan():
     return LaunchPlan(
         inputs=(Tensor(FLOAT, (N,)), Tensor(FLOAT, (N,))),
         outputs=(Tensor(FLOAT, (N,)), Tensor(INT32, ())),
-        scratch_bytes=(4 * N,),
-        steps=(
+        branches=only(
             (vector, over(N, "add_scalar", *operands)),
             (over(N, "twice_reversed", scratch, OUT, Scalar(N, 32)),),
+            scratch_bytes=(4 * N,),
         ),
     )
 
@@ -71,7 +76,7 @@ def shared_memory_plan():
     """out0 = in0[::-1], through dynamic shared memory."""
     arguments = (X, OUT, Scalar(N, 32))
     launch = Launch("reverse_through_shared", ONE, (64, 1, 1), arguments, shared_bytes=4 * N)
-    return LaunchPlan((Tensor(FLOAT, (N,)),), (Tensor(FLOAT, (N,)),), ((launch,),))
+    return LaunchPlan((Tensor(FLOAT, (N,)),), (Tensor(FLOAT, (N,)),), only((launch,)))
 
 
 def values_plan(sizes, dims, **fields):
@@ -80,7 +85,9 @@ def values_plan(sizes, dims, **fields):
         (Launch("store", ONE, ONE, (OUT, Scalar(index, 32), Scalar(size, 64))),)
         for index, size in enumerate(sizes)
     )
-    return LaunchPlan((), (Tensor(UINT64, (len(steps),)),), steps, dims=tuple(dims), **fields)
+    return LaunchPlan(
+        (), (Tensor(UINT64, (len(steps),)),), only(*steps), dims=tuple(dims), **fields
+    )
 
 
 def fused_model(plan, /, packed=None, number=0, **changed_attributes):

@@ -29,6 +29,7 @@ from tests.runtime.helpers import (
     code,
     emulated,
     fused_model,
+    only,
     over,
     ptx,
     sum_plan,
@@ -39,7 +40,7 @@ SMALL_PLAN = LaunchPlan(
     inputs=(Tensor(FLOAT, (N,)),),
     outputs=(Tensor(FLOAT, (N,)),),
     checks=(Check(less(N, 64), "too long"),),
-    steps=((over(N, "twice_reversed", X, OUT, Scalar(N, 32)),),),
+    branches=only((over(N, "twice_reversed", X, OUT, Scalar(N, 32)),)),
 )
 # fmt: off
 VERSION_1 = {
@@ -60,8 +61,13 @@ VERSION_1 = {
 # fmt: on
 
 
-def rehashed(words, strings):
-    return {"plan": words, "strings": strings, "plan_hash": plan_hash(words, strings)}
+def rehashed(words, strings, version=1):
+    return {
+        "format_version": version,
+        "plan": words,
+        "strings": strings,
+        "plan_hash": plan_hash(words, strings),
+    }
 
 
 def test_version_1_still_runs():
@@ -96,7 +102,7 @@ def test_names_end_with_the_pool():
 
 
 def test_newer_version_asks_for_an_upgrade():
-    with pytest.raises(onnxweave.Unsupported, match=r"format version 2.*upgrade onnxweave"):
+    with pytest.raises(onnxweave.Unsupported, match=r"format version 3.*upgrade onnxweave"):
         emulated(fused_model(sum_plan(), format_version=FORMAT_VERSION + 1))
 
 

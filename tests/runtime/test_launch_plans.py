@@ -20,6 +20,7 @@ from tests.runtime.helpers import (
     emulated,
     expected_sum,
     fused_model,
+    only,
     over,
     shared_memory_plan,
     sum_feeds,
@@ -88,7 +89,7 @@ def test_input_size_may_depend_on_a_symbol_that_is_defined_later():
     plan = LaunchPlan(
         inputs=(Tensor(FLOAT, (2 * N,)), Tensor(FLOAT, (N,))),
         outputs=(Tensor(FLOAT, (N, 2)),),
-        steps=((over(2 * N, "twice_reversed", X, OUT, Scalar(2 * N, 32)),),),
+        branches=only((over(2 * N, "twice_reversed", X, OUT, Scalar(2 * N, 32)),)),
     )
     session = emulated(fused_model(plan))
     x = np.arange(6, dtype=np.float32)
@@ -130,19 +131,19 @@ def test_call_needs_neither_tensors_nor_dims():
         ({"condition": less(N, 5)}, "no variant of the fused kernel fits"),
         ({"grid": (1, N, 1)}, r"the grid is out of range \(65536\)"),
         ({"block": (1 - N, 1, 1)}, r"the block is out of range \(-65535\)"),
-        ({"shared_bytes": 100 * N}, "store needs 6553600 bytes of shared memory"),
+        ({"shared_bytes": 100 * N}, "needs more shared memory than this GPU has"),
         ({"arguments": (OUT, Scalar(1, 32), Scalar(0, 64))}, "ILLEGAL_ADDRESS"),
     ],
 )
 def test_launch_that_cannot_run_is_an_error(change, message):
     plan = values_plan([N], [N])
-    plan = replace(plan, steps=((replace(plan.steps[0][0], **change),),))
+    plan = replace(plan, branches=only((replace(next(plan.launches()), **change),)))
     with pytest.raises(Exception, match=message):
         emulated(fused_model(plan)).run(None, dims(65536))
 
 
 def test_missing_kernel_is_found_when_the_session_opens():
-    plan = replace(values_plan([1], []), steps=((Launch("absent", ONE, ONE, ()),),))
+    plan = replace(values_plan([1], []), branches=only((Launch("absent", ONE, ONE, ()),)))
     with pytest.raises(onnxweave.Error, match="cannot load the kernel absent"):
         emulated(fused_model(plan))
 

@@ -10,7 +10,7 @@ import pytest
 from onnxweave import sizes
 from onnxweave.runtime.encode import OPCODES
 from onnxweave.runtime.plan import Launch, Scalar
-from tests.runtime.helpers import ONE, OUT, emulated, fused_model, values_plan
+from tests.runtime.helpers import ONE, OUT, emulated, fused_model, only, values_plan
 
 SYMBOLS = A, B, C = tuple(map(sizes.symbol, "abc"))
 UNARY = ("ceil_log2", "reciprocal32", "reciprocal64")
@@ -74,7 +74,7 @@ def test_random_expressions():
 
 def test_a_32_bit_scalar_is_the_low_bits():
     launch = Launch("store32", ONE, ONE, (OUT, Scalar(0, 32), Scalar(A - B, 32)))
-    compute = computer(replace(values_plan([0], [A, B]), steps=((launch,),)))
+    compute = computer(replace(values_plan([0], [A, B]), branches=only((launch,))))
     assert compute(2**32 + 5, 0) == [5]
     assert compute(0, 1) == [2**32 - 1]
 
@@ -88,8 +88,10 @@ def test_overflow_is_an_error(size):
 def test_overflow_that_is_not_used_is_no_error():
     huge, is_small = A * A * A * A, sizes.less(A, 100)
     plan = values_plan([huge, sizes.select(is_small, huge // 3, A)], [A])
-    (narrow,), choice = plan.steps
+    (narrow,), choice = plan.branches[0].steps
     wide = Launch("store", ONE, ONE, (OUT, Scalar(0, 32), Scalar(A + 1, 64)))
-    compute = computer(replace(plan, steps=((replace(narrow, condition=is_small), wide), choice)))
+    compute = computer(
+        replace(plan, branches=only((replace(narrow, condition=is_small), wide), choice))
+    )
     assert compute(3) == [81, 27]
     assert compute(2**40) == [2**40 + 1, 2**40]

@@ -8,20 +8,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnxweave import sizes
+from onnxweave.build.inject import Call
+from onnxweave.build.preemption import Form, preemptible_form
 from onnxweave.cuda.assemble import Cubin, assemble
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.errors import InvalidInput
-from onnxweave.build.inject import Call
-from onnxweave.planner.regions import Site
 from onnxweave.kernels.generate import ENTRY, Source
 from onnxweave.kernels.lower import scratch_bytes
 from onnxweave.kernels.region import Region
 from onnxweave.kernels.settings import choices, tuned
 from onnxweave.kernels.variants import Variant, variants
 from onnxweave.options import STRATEGIES
-from onnxweave.build.preemption import Form, preemptible_form
+from onnxweave.planner.regions import Site
 from onnxweave.runtime.format import pack_code
-from onnxweave.runtime.plan import Check, Launch, LaunchPlan, Pointer, Preemptible, Scalar, Tensor
+from onnxweave.runtime.plan import (
+    Branch,
+    Check,
+    Launch,
+    LaunchPlan,
+    Pointer,
+    Preemptible,
+    Scalar,
+    Tensor,
+)
 from onnxweave.sizes import Size
 from onnxweave.weaver import Fused, Member, combine, fuse
 
@@ -169,11 +178,11 @@ def launch_plan(site: Site, launches: Sequence[Sequence[Woven]]) -> LaunchPlan:
 
     outputs = (region.tensors[tensor] for tensor in region.outputs)
     conditions = {bound(condition): message for condition, message in _conditions(site)}
+    steps = tuple(tuple(map(launch, kernels)) for kernels in launches)
     return LaunchPlan(
         inputs=tuple(Tensor(kind.dtype, kind.shape) for kind in site.input_types),
         outputs=tuple(Tensor(kind.dtype, tuple(map(bound, kind.shape))) for kind in outputs),
-        steps=tuple(tuple(map(launch, kernels)) for kernels in launches),
-        scratch_bytes=tuple(map(bound, scratch)),
+        branches=(Branch(1, steps, tuple(map(bound, scratch))),),
         checks=tuple(Check(*item) for item in conditions.items() if item[0] != 1),
     )
 

@@ -14,7 +14,7 @@ from onnxweave import sizes
 from onnxweave.cuda.blas import Gemm
 from onnxweave.cuda.stream import Array, Extents
 from onnxweave.errors import Error
-from onnxweave.runtime.plan import Launch, LaunchPlan, Pointer
+from onnxweave.runtime.plan import Invoke, Launch, LaunchPlan, Pointer
 from onnxweave.sizes import Expr, Size
 
 
@@ -89,12 +89,18 @@ class ProgramWriter:
         for name, tensor in zip(outputs, plan.outputs, strict=True):
             dtype = ir.DataType(tensor.element_type).numpy()
             self.tensors[name] = self._buffer(tuple(map(value, tensor.shape)), dtype)
+        if not (branch := next((b for b in plan.branches if value(b.condition)), None)):
+            raise Error("no variant of the kernel fits these shapes")
         buffers = {
             "input": given,
             "output": [self.tensors[name] for name in outputs],
-            "scratch": [self._buffer((value(n),), np.dtype(np.uint8)) for n in plan.scratch_bytes],
+            "scratch": [
+                self._buffer((value(n),), np.dtype(np.uint8)) for n in branch.scratch_bytes
+            ],
         }
-        for variants in plan.steps:
+        for variants in branch.steps:
+            if isinstance(variants, Invoke):
+                raise Error(f"ONNX Runtime's {variants.op_type} cannot be replayed alone")
             if not (launch := next((v for v in variants if value(v.condition)), None)):
                 raise Error("no variant of the kernel fits these shapes")
             if all(map(value, launch.grid)):

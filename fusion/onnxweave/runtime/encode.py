@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial, reduce
 from typing import TypeVar
 
 from onnxweave import sizes
+from onnxweave.cost.work import Work
 from onnxweave.errors import Error
-from onnxweave.runtime.plan import Check, Launch, LaunchPlan, Pointer, Preemptible, Scalar, Tensor
+from onnxweave.runtime.operators import completed, type_constraints
+from onnxweave.runtime.plan import (
+    Attribute,
+    Branch,
+    Check,
+    HostOperand,
+    Invoke,
+    Launch,
+    LaunchPlan,
+    Operand,
+    Pointer,
+    Preemptible,
+    Scalar,
+    Step,
+    Tensor,
+)
 from onnxweave.sizes import Atom, Monomial, Size
 
 # Stored in fused models by position: add only at the end.
@@ -28,8 +45,12 @@ OPCODES = (
     "reciprocal32",
     "reciprocal64",
 )
-_BUFFER_KIND = 0
-_SCALAR_KINDS = {32: 1, 64: 2}
+BUFFER, SCALAR32, SCALAR64, COUNTER = range(4)  # A kernel's arguments.
+KERNEL, OPERATOR = range(2)  # Steps.
+OMITTED, ON_DEVICE, ON_HOST = range(3)  # An operator's operands.
+INT, INTS, FLOAT, FLOATS, STRING = range(1, 6)  # Attributes, as in ORT's `OrtOpAttrType`.
+NEEDS_TF32, STARTS_EARLY = 1, 2  # A launch's flags.
+
 _OVERFLOWED = -(2**127)
 
 _Item = TypeVar("_Item")
@@ -100,9 +121,7 @@ class _Encoder:
         self._plan = plan
         self._program = _Program([*plan.dims, *(n for t in plan.inputs for n in t.shape)])
         self._strings: dict[str, int] = {}
-        counts = {"input": plan.inputs, "output": plan.outputs, "scratch": plan.scratch_bytes}
-        buffers = [(kind, index) for kind, items in counts.items() for index in range(len(items))]
-        self._buffers = {buffer: number for number, buffer in enumerate(buffers)}
+        self._buffers: dict[tuple[str, int], int] = {}  # Of the branch that is being encoded.
 
     def encode(self) -> EncodedPlan:
         plan = self._plan
@@ -111,18 +130,12 @@ class _Encoder:
             *_listed(plan.inputs, self._tensor),
             *_listed(plan.checks, self._check),
             *_listed(plan.outputs, self._tensor),
-            *_listed(plan.scratch_bytes, self._size),
-            *_listed(plan.steps, lambda variants: _listed(variants, self._launch)),
+            plan.counters,
+            *_listed(plan.branches, self._branch),
         ]
-        forms = [
-            [step, variant, *self._preemptible(launch.preemptible)]
-            for step, variants in enumerate(plan.steps)
-            for variant, launch in enumerate(variants)
-            if launch.preemptible
-        ]
-        words += _listed(forms, list) if forms else []
+        notes = [word for launch in plan.launches() for word in self._note(launch)]
         strings = "".join(f"{text}\n" for text in self._strings)
-        return EncodedPlan(self._program.words() + words, strings)
+        return EncodedPlan([*self._program.words(), *words, len(notes), *notes], strings)
 
     def _size(self, size: Size) -> list[int]:
         return [self._program.value(size)]
@@ -137,6 +150,22 @@ class _Encoder:
     def _check(self, check: Check) -> list[int]:
         return [self._program.value(check.condition), self._string(check.message)]
 
+    def _branch(self, branch: Branch) -> list[int]:
+        plan = self._plan
+        counts = {"input": plan.inputs, "output": plan.outputs, "scratch": branch.scratch_bytes}
+        buffers = [(kind, index) for kind, items in counts.items() for index in range(len(items))]
+        self._buffers = {buffer: number for number, buffer in enumerate(buffers)}
+        return [
+            self._program.value(branch.condition),
+            *_listed(branch.scratch_bytes, self._size),
+            *_listed(branch.steps, self._step),
+        ]
+
+    def _step(self, step: Step) -> list[int]:
+        if isinstance(step, Invoke):
+            return [OPERATOR, *self._invoke(completed(step))]
+        return [KERNEL, *_listed(step, self._launch)]
+
     def _launch(self, launch: Launch) -> list[int]:
         return [
             self._string(launch.entry),
@@ -144,6 +173,10 @@ class _Encoder:
             launch.alignment,
             *map(self._program.value, (*launch.grid, *launch.block, launch.shared_bytes)),
             *_listed(launch.arguments, self._argument),
+            launch.capability,
+            NEEDS_TF32 * launch.needs_tf32 + STARTS_EARLY * launch.starts_early,
+            *_listed(launch.shares, list),
+            *_listed([launch.preemptible] if launch.preemptible else [], self._preemptible),
         ]
 
     def _preemptible(self, form: Preemptible) -> list[int]:
@@ -154,9 +187,48 @@ class _Encoder:
         ]
 
     def _argument(self, argument: Pointer | Scalar) -> list[int]:
-        if isinstance(argument, Pointer):
-            return [_BUFFER_KIND, self._buffers[argument.kind, argument.index]]
-        return [_SCALAR_KINDS[argument.bits], self._program.value(argument.value)]
+        if isinstance(argument, Scalar):
+            return [SCALAR64 if argument.bits == 64 else SCALAR32, *self._size(argument.value)]
+        if argument.kind == "counter":
+            return [COUNTER, argument.index]
+        return [BUFFER, self._buffers[argument.kind, argument.index]]
+
+    def _invoke(self, step: Invoke) -> list[int]:
+        return [
+            self._string(step.op_type),
+            self._string(step.domain),
+            step.version,
+            *_listed(type_constraints(step), lambda pair: [self._string(pair[0]), pair[1]]),
+            *_listed(sorted(step.attributes.items()), lambda item: self._attribute(*item)),
+            *_listed(step.inputs, self._operand),
+            *_listed(step.outputs, self._operand),
+        ]
+
+    def _attribute(self, name: str, value: Attribute) -> list[int]:
+        if isinstance(value, str):
+            return [self._string(name), STRING, self._string(value)]
+        items = value if isinstance(value, tuple) else (value,)
+        if any(isinstance(item, float) for item in items):
+            kind = FLOATS if isinstance(value, tuple) else FLOAT
+            words = [int.from_bytes(struct.pack("<f", item), "little") for item in items]
+        else:
+            kind, words = INTS if isinstance(value, tuple) else INT, list(map(int, items))
+        return [self._string(name), kind, len(words), *words]
+
+    def _operand(self, operand: Operand | HostOperand | None) -> list[int]:
+        if operand is None:
+            return [OMITTED]
+        tensor = self._tensor(operand.tensor)
+        if isinstance(operand, HostOperand):
+            return [ON_HOST, *tensor, *_listed(operand.values, self._size)]
+        return [ON_DEVICE, *tensor, self._buffers[operand.buffer.kind, operand.buffer.index]]
+
+    def _note(self, launch: Launch) -> list[int]:
+        return [self._string(launch.strategy), *_listed(launch.work, self._work)]
+
+    def _work(self, work: Work) -> list[int]:
+        amounts = [getattr(work, field.name) for field in fields(work)[1:]]
+        return [int(work.unit), *_listed(amounts, self._size)]
 
 
 def _listed(items: Sequence[_Item], encode: Callable[[_Item], list[int]]) -> list[int]:

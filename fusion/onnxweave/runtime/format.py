@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 DOMAIN = "onnxweave"
 DOMAIN_VERSION = 1
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_FUNCTIONS = 1024  # The names that the library registers.
 
 _MAGIC = b"ONNXWEAV"

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
+from onnxweave.cost.work import Work
 from onnxweave.sizes import Expr, Size
+
+Attribute: TypeAlias = int | float | str | tuple[int, ...] | tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,13 @@ class Check:
 
 @dataclass(frozen=True)
 class Pointer:
-    """The device address of a buffer, as a kernel argument."""
+    """The device address of a buffer. Scratch is counted within its branch.
 
-    kind: Literal["input", "output", "scratch"]
+    A counter is a 32-bit word that is 0 when a kernel starts, and that the kernel must leave at 0.
+    The later counters follow it in memory.
+    """
+
+    kind: Literal["input", "output", "scratch", "counter"]
     index: int
 
 
@@ -56,7 +64,8 @@ class Preemptible:
 class Launch:
     """One kernel launch. A grid without blocks launches nothing.
 
-    It applies if `condition` is not 0 and every pointer argument is a multiple of `alignment`.
+    It applies if `condition` is not 0, every buffer that it takes is at a multiple of `alignment`,
+    the GPU has `shared_bytes` for a block, and `shares`, `needs_tf32` and `capability` are met.
     """
 
     entry: str
@@ -67,11 +76,59 @@ class Launch:
     condition: Size = 1
     alignment: int = 1
     preemptible: Preemptible | None = None
+    work: tuple[Work, ...] = ()  # Of each member. This and `strategy` serve only for estimates.
+    strategy: str = "partition"
+    shares: tuple[tuple[int, int], ...] = ()  # Each input and output that must be one buffer.
+    needs_tf32: bool = False  # Whether the session's `use_tf32` must be on.
+    capability: int = 0  # The oldest target whose code has this kernel: 90 for sm_90.
+    # Whether it may start before the previous kernel ends. Its code for sm_90 and later must then
+    # execute `griddepcontrol.wait` before it writes, or reads anything but an initializer.
+    starts_early: bool = False
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A buffer seen with this type and shape."""
+
+    buffer: Pointer
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class HostOperand:
+    """An int32 or int64 tensor of these values, for an operator that reads it on the CPU."""
+
+    values: tuple[Size, ...]
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Invoke:
+    """One of ORT's own operators. It is skipped if all of its outputs are empty."""
+
+    op_type: str
+    domain: str
+    version: int  # The model's opset for `domain`.
+    attributes: Mapping[str, Attribute]
+    inputs: tuple[Operand | HostOperand | None, ...]
+    outputs: tuple[Operand | None, ...]  # Only the last ones can be omitted.
+
+
+Step: TypeAlias = tuple[Launch, ...] | Invoke  # A kernel's variants, best first, or an operator.
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One way to compute a call. Each kernel step runs the first of its variants that applies."""
+
+    condition: Size
+    steps: tuple[Step, ...]
+    scratch_bytes: tuple[Size, ...] = ()
 
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """Each step runs the first of its variants that applies.
+    """A run takes the first branch whose condition is not 0 and whose steps can all run.
 
     An input dimension that is a lone symbol defines that symbol where it first appears, and so does
     each entry of `dims`, which name the elements of the `dims` tensor. Every other input dimension,
@@ -80,7 +137,14 @@ class LaunchPlan:
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    steps: tuple[tuple[Launch, ...], ...]
+    branches: tuple[Branch, ...]
     checks: tuple[Check, ...] = ()
-    scratch_bytes: tuple[Size, ...] = ()
     dims: tuple[Expr, ...] = ()
+    counters: int = 0
+
+    def launches(self) -> Iterator[Launch]:
+        """Every variant of every branch, in order."""
+        for branch in self.branches:
+            for step in branch.steps:
+                if not isinstance(step, Invoke):
+                    yield from step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +17,7 @@ from onnxweave.build.inject import Call, isolate
 from onnxweave.kernels.matrix.precision import uses_tf32
 from onnxweave.model.workspace import Workspace
 from onnxweave.runtime.flags import LEAVE_WITHOUT_WAITING, RUN
-from onnxweave.runtime.plan import Launch
+from onnxweave.runtime.plan import Invoke, Launch
 from onnxweave.verification.compare import Verdict, shows_something
 from onnxweave.verification.coverage import Sample
 from onnxweave.verification.group_sizes import at_other_sizes
@@ -157,10 +157,17 @@ class _Checker:
 
 def _each_variant(call: Call) -> Iterator[Call]:
     """The call as it ships, then without its best kernels, so that the general ones run too."""
-    steps = call.plan.steps
-    for skipped in range(max(map(len, steps))):
-        rest = tuple(launches[skipped:] or launches[-1:] for launches in steps)
-        yield replace(call, plan=replace(call.plan, steps=rest))
+    steps = [step for branch in call.plan.branches for step in branch.steps]
+    for skipped in range(max((len(s) for s in steps if isinstance(s, tuple)), default=1)):
+        yield _with_variants(call, lambda launches, n=skipped: launches[n:] or launches[-1:])  # type: ignore[misc]
+
+
+def _with_variants(call: Call, change: Callable[[tuple[Launch, ...]], tuple[Launch, ...]]) -> Call:
+    branches = tuple(
+        replace(b, steps=tuple(s if isinstance(s, Invoke) else change(s) for s in b.steps))
+        for b in call.plan.branches
+    )
+    return replace(call, plan=replace(call.plan, branches=branches))
 
 
 def _each_form(call: Call) -> Iterator[tuple[Call, int | None]]:
@@ -171,10 +178,9 @@ def _each_form(call: Call) -> Iterator[tuple[Call, int | None]]:
         return replace(launch, preemptible=form and replace(form, rounds=1))
 
     yield call, None
-    if any(launch.preemptible for launches in call.plan.steps for launch in launches):
-        steps = tuple(tuple(map(forced, launches)) for launches in call.plan.steps)
+    if any(launch.preemptible for launch in call.plan.launches()):
         for flag in (RUN, LEAVE_WITHOUT_WAITING):
-            yield replace(call, plan=replace(call.plan, steps=steps)), flag
+            yield _with_variants(call, lambda launches: tuple(map(forced, launches))), flag
 
 
 def made_up_inputs(call: Call, facts: Facts) -> list[Any]:

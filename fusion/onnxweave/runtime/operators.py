@@ -1,0 +1,144 @@
+"""Which of ORT's operators a launch plan may invoke, and what `CreateOp` must be told of them.
+
+`CreateOp` consults no schema, so it needs the operator's own version, its attributes' defaults and
+its type constraints. The kernels are listed here because ORT's registry cannot be read without the
+CUDA provider's libraries, and because a model is often made on another machine than it runs on.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import onnx
+from onnx import AttributeProto, TensorProto, helper
+
+from onnxweave.errors import Error
+from onnxweave.runtime.ort import ort
+from onnxweave.runtime.plan import Attribute, HostOperand, Invoke
+
+CONTRIB = "com.microsoft"
+
+_FP32, _FP16, _BF16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
+_FP64 = TensorProto.DOUBLE
+
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The CUDA provider's kernels for one operator."""
+
+    since: Mapping[int, int]  # For each type of the first input, the first version that has it.
+    last: int  # The last version of the operator that has kernels.
+    constraints: tuple[tuple[str, int], ...] = (("T", 0),)  # Each with an input of that type.
+    host_inputs: frozenset[int] = frozenset()  # Those that it reads on the CPU.
+
+
+KERNELS: Mapping[tuple[str, str], Kernels] = {
+    ("", "MatMul"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1, _BF16: 13}, 13),
+    ("", "Gemm"): Kernels({_FP32: 7, _FP16: 7, _FP64: 7, _BF16: 13}, 13),
+    ("", "Conv"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1, _BF16: 22}, 22),
+    ("", "Softmax"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1, _BF16: 13}, 13),
+    ("", "Attention"): Kernels({_FP32: 23, _FP16: 23, _BF16: 23}, 24, (("T1", 0),)),
+    (CONTRIB, "FusedMatMul"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1, _BF16: 1}, 1),
+    (CONTRIB, "Attention"): Kernels({_FP32: 1, _FP16: 1, _BF16: 1}, 1, host_inputs=frozenset({6})),
+    (CONTRIB, "MultiHeadAttention"): Kernels(
+        {_FP32: 1, _FP16: 1, _BF16: 1}, 1, host_inputs=frozenset({8})
+    ),
+    (CONTRIB, "MatMulNBits"): Kernels({_FP32: 1, _FP16: 1, _BF16: 1}, 1, (("T1", 0),)),
+    (CONTRIB, "GroupQueryAttention"): Kernels(
+        {_FP16: 1, _BF16: 1}, 1, (("T", 0), ("T_CACHE", 3)), frozenset({6})
+    ),
+}
+
+
+def can_invoke(
+    op_type: str,
+    domain: str,
+    version: int,
+    input_dtypes: Sequence[int | None],
+    on_host: Collection[int] = (),
+) -> bool:
+    """Whether a plan can run this operator on the CUDA provider, at the model's opset `version`.
+
+    None stands for an omitted input. `on_host` has the inputs that are given as a `HostOperand`.
+    """
+    kernels, schema = KERNELS.get((domain, op_type)), _schema(op_type, domain, version)
+    given = {number: dtype for number, dtype in enumerate(input_dtypes) if dtype}
+    if not (kernels and schema and given.get(0) in kernels.since):
+        return False
+    has_version = kernels.since[given[0]] <= schema.version <= kernels.last
+    return has_version and set(on_host) == given.keys() & kernels.host_inputs
+
+
+def completed(step: Invoke) -> Invoke:
+    """`step` as `CreateOp` and `InvokeOp` take it."""
+    kernels = KERNELS.get((step.domain, step.op_type))
+    schema = _schema(step.op_type, step.domain, step.version)
+    if not kernels or not schema:
+        raise Error(f"a launch plan cannot invoke {step.op_type} at opset {step.version}")
+    for number, operand in enumerate(step.inputs):
+        if operand and isinstance(operand, HostOperand) != (number in kernels.host_inputs):
+            place = "CPU" if number in kernels.host_inputs else "GPU"
+            raise Error(f"{step.op_type} reads its input {number} on the {place}")
+    if None in (outputs := _without_trailing_gaps(step.outputs)):  # ORT would follow the null.
+        raise Error(f"a launch plan can omit only the last outputs of {step.op_type}")
+    return replace(
+        step,
+        version=schema.version,
+        attributes={**schema.defaults, **step.attributes},
+        inputs=_without_trailing_gaps(step.inputs),
+        outputs=outputs,
+    )
+
+
+def type_constraints(step: Invoke) -> list[tuple[str, int]]:
+    """Those that tell its kernels apart. An omitted input counts as of the first one's type."""
+    types = {
+        n: int(operand.tensor.element_type) for n, operand in enumerate(step.inputs) if operand
+    }
+    constraints = KERNELS[step.domain, step.op_type].constraints
+    return [(name, types.get(number, types[0])) for name, number in constraints]
+
+
+def _without_trailing_gaps(items: tuple[_Item | None, ...]) -> tuple[_Item | None, ...]:
+    return items[: max((n + 1 for n, item in enumerate(items) if item), default=0)]
+
+
+@dataclass(frozen=True)
+class _Schema:
+    version: int
+    defaults: Mapping[str, Attribute]
+
+
+@functools.cache
+def _schema(op_type: str, domain: str, opset: int) -> _Schema | None:
+    if not domain:
+        if not onnx.defs.has(op_type, opset):
+            return None
+        schema = onnx.defs.get_schema(op_type, opset)
+        version = schema.since_version
+        defaults = [attribute.default_value for attribute in schema.attributes.values()]
+    elif found := [
+        own
+        for own in ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+        if (own.name, own.domain) == (op_type, domain)
+    ]:  # Each of ORT's own has one version.
+        version = found[0].since_version
+        defaults = [
+            AttributeProto.FromString(a._default_value) for a in found[0].attributes.values()
+        ]
+    else:
+        return None
+    return _Schema(version, {a.name: attribute_value(a) for a in defaults if a.name})
+
+
+def attribute_value(attribute: AttributeProto) -> Attribute:
+    """A node's attribute as an `Invoke` takes it."""
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, bytes):
+        return value.decode()
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,203 @@
+#include "invoke.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "copies.h"
+
+static int type_for_ort(int type, bool is_on_host) {
+  return is_on_host && (type == ONNX_FLOAT16 || type == ONNX_BFLOAT16) ? ONNX_FLOAT : type;
+}
+
+// ---- Creation ----
+
+// ORT refuses a constraint that its kernel does not name, and an older release names fewer.
+static bool find_kernel(const Invoke* invoke, OrtOpAttr* const* attributes,
+                        const OrtKernelInfo* info, bool is_on_host, OrtOp** kernel, Error* error) {
+  const char* names[MAX_OPERANDS];
+  int types[MAX_OPERANDS], count = (int)invoke->constraints.count;
+  for (int i = 0; i < count; ++i) {
+    names[i] = invoke->constraints.items[i].name;
+    types[i] = type_for_ort(invoke->constraints.items[i].type, is_on_host);
+  }
+  while (!ort_ok(ort.CreateOp(info, invoke->op_type, invoke->domain, invoke->version, names, types,
+                              count, attributes, (int)invoke->attributes.count,
+                              (int)invoke->inputs.count, (int)invoke->outputs.count, kernel),
+                 error)) {
+    if (--count < 1) return false;
+  }
+  return true;
+}
+
+static bool create(const Invoke* invoke, const OrtKernelInfo* info, bool is_on_host,
+                   Operator* made, Error* error) {
+  OrtOpAttr* attributes[MAX_OPERANDS] = {0};
+  Error cause, failure;
+  bool ok = true;
+  for (size_t i = 0; ok && i < invoke->attributes.count; ++i) {
+    const Attribute* given = &invoke->attributes.items[i];
+    ok = ort_ok(ort.CreateOpAttr(given->name, given->data, (int)given->count, (int)given->kind,
+                                 &attributes[i]),
+                &cause);
+  }
+  ok = ok && find_kernel(invoke, attributes, info, is_on_host, &made->kernel, &cause);
+  for (size_t i = 0; i < invoke->attributes.count; ++i) ort.ReleaseOpAttr(attributes[i]);
+  if (ok) return true;
+  fail(&failure, "these shapes need ONNX Runtime's %s, which its %s provider cannot make: %s",
+       invoke->op_type, is_on_host ? "CPU" : "CUDA", cause.message);
+  return (made->failure = strdup(failure.message)) || fail_memory(error);
+}
+
+bool operators_create(Operators* operators, const Plan* plan, const OrtKernelInfo* info,
+                      bool is_on_host, Error* error) {
+  if (plan->invoke_count == 0) return true;
+  if (!(operators->items = calloc(plan->invoke_count, sizeof(Operator)))) return fail_memory(error);
+  operators->count = plan->invoke_count;
+  bool ok = ort_ok(
+      ort.CreateCpuMemoryInfo(ORT_DEVICE_ALLOCATOR, ORT_MEMORY_DEFAULT, &operators->host_memory),
+      error);
+  for (size_t i = 0; i < plan->branches.count; ++i) {
+    const Branch* branch = &plan->branches.items[i];
+    for (size_t j = 0; ok && j < branch->steps.count; ++j) {
+      const Invoke* invoke = branch->steps.items[j].invoke;
+      ok = !invoke || create(invoke, info, is_on_host, &operators->items[invoke->number], error);
+    }
+  }
+  return ok;
+}
+
+void operators_destroy(Operators* operators) {
+  for (size_t i = 0; i < operators->count; ++i) {
+    if (operators->items[i].kernel) ort.ReleaseOp(operators->items[i].kernel);
+    free(operators->items[i].failure);
+  }
+  free(operators->items);
+  if (operators->host_memory) ort.ReleaseMemoryInfo(operators->host_memory);
+}
+
+// ---- Running ----
+
+// The operands of one invocation: the inputs, and then the outputs.
+typedef struct {
+  Frame* frame;
+  const OrtMemoryInfo* host_memory;
+  size_t count;
+  OrtValue* values[MAX_OPERANDS];
+  Buffer views[MAX_OPERANDS];  // `data` is host memory that the view owns.
+} Operands;
+
+// Leaves the shape in the frame.
+static bool measure(const Tensor* tensor, Frame* frame, size_t* bytes, Error* error) {
+  Integer bits = tensor->element_bits;
+  for (size_t axis = 0; axis < tensor->shape.count; ++axis) {
+    if (!size_of(&frame->values, tensor->shape.items[axis], INT64_MAX, "an operand's size",
+                 &frame->shape[axis], error)) {
+      return false;
+    }
+    bits = (bits < INT64_MAX ? bits : INT64_MAX) * frame->shape[axis];
+  }
+  *bytes = (size_t)((bits + 7) / 8);
+  return bits < INT64_MAX || fail_range(error, "an operand's size", bits);
+}
+
+static bool fill_with_values(const Operand* operand, Buffer* view, Values* values, Error* error) {
+  size_t width = operand->tensor.element_bits / 8;
+  if (view->bytes != operand->values.count * width) {
+    return fail_damaged(error, "an operand's values do not fill it");
+  }
+  if (!(view->data = malloc(view->bytes + 1))) return fail_memory(error);
+  Integer most = width == sizeof(int32_t) ? INT32_MAX : INT64_MAX;
+  for (size_t i = 0; i < operand->values.count; ++i) {
+    Integer value = value_of(values, operand->values.items[i]);
+    if (value > most || value < -most - 1) return fail_range(error, "an operand's value", value);
+    memcpy((char*)view->data + i * width, &value, width);  // Its low bytes.
+  }
+  return true;
+}
+
+// An output in the buffer of an input gets that input's copy: an operator that appends to a cache
+// compares their addresses. Any other is copied too, so what the operator leaves alone is kept.
+static bool copy_for_cpu(Operands* operands, Buffer* view, void** data, Error* error) {
+  for (const Buffer* other = operands->views; other < view; ++other) {
+    if (other->data && other->address == view->address && other->bytes == view->bytes &&
+        other->widened_from == view->widened_from) {
+      *data = other->data;
+      return true;
+    }
+  }
+  *data = view->data = malloc(view->bytes * (view->widened_from ? 2 : 1) + 1);
+  return *data ? copy_to_host(operands->frame->driver, view, error) : fail_memory(error);
+}
+
+static bool add_operand(Operands* operands, const Operand* operand, Error* error) {
+  Frame* frame = operands->frame;
+  Buffer* view = &operands->views[operands->count];
+  OrtValue** value = &operands->values[operands->count++];
+  *view = (Buffer){0};
+  *value = NULL;
+  if (operand->place == OMITTED) return true;
+  if (!measure(&operand->tensor, frame, &view->bytes, error)) return false;
+  int type = type_for_ort(operand->tensor.type, frame->is_on_host);
+  view->widened_from = type == operand->tensor.type ? 0 : operand->tensor.type;
+
+  void* data;
+  if (operand->place == ON_HOST) {
+    if (!fill_with_values(operand, view, &frame->values, error)) return false;
+    data = view->data;
+  } else {
+    const Buffer* buffer = &frame->buffers[operand->buffer];
+    if (view->bytes > buffer->bytes) return fail_damaged(error, "an operand overruns its buffer");
+    data = (void*)(view->address = buffer->address);
+    if (frame->is_on_host && !copy_for_cpu(operands, view, &data, error)) return false;
+  }
+  bool is_on_host = frame->is_on_host || operand->place == ON_HOST;
+  return ort_ok(ort.CreateTensorWithDataAsOrtValue(
+                    is_on_host ? operands->host_memory : frame->device_memory, data,
+                    view->bytes * (view->widened_from ? 2 : 1), frame->shape,
+                    operand->tensor.shape.count, type, value),
+                error);
+}
+
+static bool has_results(const Invoke* invoke, Values* values) {
+  for (size_t i = 0; i < invoke->outputs.count; ++i) {
+    const ValueList* shape = &invoke->outputs.items[i].tensor.shape;
+    size_t axis = 0;
+    while (axis < shape->count && value_of(values, shape->items[axis]) != 0) ++axis;
+    if (axis == shape->count) return true;
+  }
+  return false;
+}
+
+static bool run(const OrtOp* kernel, const Invoke* invoke, Operands* operands, Error* error) {
+  const Frame* frame = operands->frame;
+  size_t inputs = invoke->inputs.count, outputs = invoke->outputs.count;
+  bool ok = true;
+  for (size_t i = 0; ok && i < inputs + outputs; ++i) {
+    ok = add_operand(
+        operands, i < inputs ? &invoke->inputs.items[i] : &invoke->outputs.items[i - inputs], error);
+  }
+  Error cause;
+  OrtValue** values = operands->values;
+  if (ok && !ort_ok(ort.InvokeOp(frame->context, kernel, values, (int)inputs, values + inputs,
+                                 (int)outputs),
+                    &cause)) {
+    return fail(error, "ONNX Runtime's %s failed: %s", invoke->op_type, cause.message);
+  }
+  for (size_t i = inputs; ok && frame->is_on_host && i < inputs + outputs; ++i) {
+    Buffer result = operands->views[i];
+    ok = ort_ok(ort.GetTensorMutableData(values[i], &result.data), error) &&
+         copy_to_device(frame->driver, &result, error);
+  }
+  return ok;
+}
+
+bool invoke_operator(const Operators* operators, const Invoke* invoke, Frame* frame, Error* error) {
+  if (!has_results(invoke, &frame->values)) return true;
+  Operands operands = {.frame = frame, .host_memory = operators->host_memory};
+  bool ok = run(operators->items[invoke->number].kernel, invoke, &operands, error);
+  for (size_t i = 0; i < operands.count; ++i) {
+    if (operands.values[i]) ort.ReleaseValue(operands.values[i]);
+    free(operands.views[i].data);
+  }
+  return ok;
+}
