@@ -51,6 +51,10 @@ class Target:
         """Operations in a microsecond, at most."""
         return self.teraflops[unit] * 1e6
 
+    def own_rate(self, unit: Unit) -> float:
+        """With the instructions that our kernels use."""
+        return self.rate(unit) * (self.chip.mma_share if unit in (Unit.TF32, Unit.HALF) else 1)
+
     def with_resident_weights(self, weight_bytes: int) -> Target:
         """As it runs a model whose weights have that many bytes in all. Call it for every model.
 
@@ -62,7 +66,11 @@ class Target:
 
     def dram_bytes(self, moved: float, weights: float) -> float:
         """Of a launch's bytes. Earlier launches have left the activations in L2, if they fit."""
-        return weights * (1 - self.resident) + (moved - weights) * self.miss_share(moved - weights)
+        activations = moved - weights
+        return weights * self.cold_share(weights) + activations * self.miss_share(activations)
+
+    def cold_share(self, weights: float) -> float:
+        return max(1 - self.resident, self.miss_share(weights)) if weights else 0
 
     def miss_share(self, activations: float) -> float:
         return 1 - self._kept(activations)

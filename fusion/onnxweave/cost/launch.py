@@ -52,8 +52,7 @@ def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str) -> Time:
         return Time(0, 0, "launch")
     strategy = "partition" if len(members) == 1 or strategy == "single" else strategy
     miss = gpu.miss_share(sum(work.bytes - work.weights for work in members))
-    trips = [_round_trip(work, miss, gpu) for work in members]
-    each = [_block(work, miss, trip, gpu) for work, trip in zip(members, trips, strict=True)]
+    each = [_block(work, miss, gpu) for work in members]
     if strategy == "partition":
         stretches = [s for pair in zip(members, each, strict=True) for s in _by_size(*pair)]
     else:
@@ -69,7 +68,7 @@ def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str) -> Time:
     latency = _busiest([(s.latency, s.number) for s in stretches], places)
     # Stretches that fill the GPU take turns, so one's arithmetic does not hide another's loads.
     in_turn = sum(s.number * max(s.memory, s.arithmetic / count) for s in stretches)
-    lead = max(work.lead_trips * trip for work, trip in zip(members, trips, strict=True))
+    lead = max(_waiting(work, work.lead_trips, miss, gpu) for work in members)
     busy = max(lead + max(memory, arithmetic, in_turn), latency)
 
     limits = {"launch": gpu.reach.launch, "memory": memory, "arithmetic": arithmetic}
@@ -80,20 +79,22 @@ def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str) -> Time:
     return Time(gpu.reach.launch + busy, floor, max(limits, key=limits.__getitem__))
 
 
-def _round_trip(work: Any, miss: float, gpu: Target) -> float:
-    chip, cold = gpu.chip, max(miss, 1 - gpu.resident if work.weights else 0)
-    cycles = chip.cached + cold * (chip.dram - chip.cached)
+def _waiting(work: Any, trips: float, miss: float, gpu: Target) -> float:
+    """All lead trips but one are for activations. The others may be for weights."""
+    chip, cold = gpu.chip, max(miss, gpu.cold_share(work.weights))
+    lead = min(work.lead_trips, trips)
+    misses = max(lead - 1, 0) * miss + (trips - max(lead - 1, 0)) * cold
+    cycles = trips * chip.cached + misses * (chip.dram - chip.cached)
     return cycles * gpu.reach.round_trip / gpu.gigahertz / 1e3
 
 
-def _block(work: Any, miss: float, trip: float, gpu: Target) -> _Blocks:
+def _block(work: Any, miss: float, gpu: Target) -> _Blocks:
     """With the needs of its average block."""
     cycles, traffic = gpu.gigahertz * 1e3, max(work.traffic, work.bytes)
-    from_dram = work.weights * (1 - gpu.resident) + (work.bytes - work.weights) * miss
+    from_dram = work.weights * gpu.cold_share(work.weights) + (work.bytes - work.weights) * miss
     memory = max(from_dram / gpu.bandwidth, traffic / gpu.l2_bandwidth) / gpu.reach.memory / 1e3
 
-    share = gpu.chip.mma_share if work.unit in (Unit.TF32, Unit.HALF) else 1
-    issue = max(work.issued, work.operations) / (gpu.rate(work.unit) * share / gpu.multiprocessors)
+    issue = max(work.issued, work.operations) / gpu.own_rate(work.unit) * gpu.multiprocessors
     # Warps wait for shared memory between their products, so the two overlap only in part.
     arithmetic = math.hypot(issue, work.shared_traffic / _SHARED_BYTES / cycles)
 
@@ -101,7 +102,7 @@ def _block(work: Any, miss: float, trip: float, gpu: Target) -> _Blocks:
     trips = max(work.round_trips, traffic / work.blocks / in_flight)
     totals = memory, traffic / _PORT_BYTES / cycles, arithmetic / gpu.reach.arithmetic
     memory, port, arithmetic = (total / work.blocks for total in totals)
-    return _Blocks(work.blocks, memory, port, arithmetic, trips * trip)
+    return _Blocks(work.blocks, memory, port, arithmetic, _waiting(work, trips, miss, gpu))
 
 
 def _by_size(work: Any, average: _Blocks) -> Iterator[_Blocks]:

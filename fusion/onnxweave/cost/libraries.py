@@ -8,7 +8,6 @@ from onnxweave.cost.gpus import Target
 from onnxweave.cost.launch import Time, floor_time, launch_time
 from onnxweave.cost.work import Unit, Work
 
-_ITEM_BYTES = {Unit.FP32: 4, Unit.TF32: 4, Unit.HALF: 2, Unit.FP64: 8}
 _BLOCK_BYTES = 8192  # A vector in and a vector out for each of 256 threads.
 
 
@@ -24,7 +23,7 @@ def product_time(
     shares_right: bool = False,
 ) -> Time:
     """One cuBLAS call. A right operand that the whole batch shares is taken to be weights."""
-    item, is_shared = _ITEM_BYTES[unit], shares_right or batch == 1
+    item, is_shared = unit.item_bytes, shares_right or batch == 1
     right = (1 if is_shared else batch) * depth * columns * item
     moved = right + batch * rows * (depth + columns) * item
     return _call(moved, right * is_shared, 2 * batch * rows * columns * depth, unit, target)
@@ -34,8 +33,8 @@ def convolution_time(
     batch: int, rows: int, columns: int, depth: int, input_bytes: int, unit: Unit, target: Target
 ) -> Time:
     """One cuDNN call: `batch` groups of `rows` filters, at `columns` output positions."""
-    weights = batch * rows * depth * _ITEM_BYTES[unit]
-    moved = weights + input_bytes + batch * rows * columns * _ITEM_BYTES[unit]
+    weights = batch * rows * depth * unit.item_bytes
+    moved = weights + input_bytes + batch * rows * columns * unit.item_bytes
     return _call(moved, weights, 2 * batch * rows * columns * depth, unit, target)
 
 
@@ -50,8 +49,8 @@ def attention_time(
     target: Target,
 ) -> Time:
     """One fused attention kernel."""
-    cache = 2 * batch * kv_heads * keys * head_size * _ITEM_BYTES[unit]
-    moved = cache + 2 * batch * heads * queries * head_size * _ITEM_BYTES[unit]
+    cache = 2 * batch * kv_heads * keys * head_size * unit.item_bytes
+    moved = cache + 2 * batch * heads * queries * head_size * unit.item_bytes
     return _call(moved, cache, 4 * batch * heads * queries * keys * head_size, unit, target)
 
 

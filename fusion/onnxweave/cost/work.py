@@ -17,6 +17,10 @@ class Unit(enum.IntEnum):
     HALF = 2
     FP64 = 3
 
+    @property
+    def item_bytes(self) -> int:
+        return (4, 4, 2, 8)[self]
+
 
 @dataclass(frozen=True)
 class Work:

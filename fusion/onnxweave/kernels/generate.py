@@ -7,9 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 
-from onnxweave.cost.work import Unit, Work
+from onnxweave.cost.work import Work
 from onnxweave.cuda.targets import PTX_ARCHITECTURE, TENSOR_ARCHITECTURE
-from onnxweave.kernels.accesses import bytes_written
 from onnxweave.kernels.dtypes import memory_type
 from onnxweave.kernels.emit import Emitter
 from onnxweave.kernels.loops import Nest
@@ -56,13 +55,10 @@ def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size],
     elif isinstance(nest, AttentionNest):
         kernel = schedule_attention(nest, emitter, at_typical, style.may_be_thin)
     elif nest.column:
-        work, condition = schedule_rows(nest, emitter, at_typical, style.may_bound)
-        kernel = Scheduled("", work.blocks, condition)
+        kernel = Scheduled("", *schedule_rows(nest, emitter, at_typical, style.may_bound))
     else:
-        work = schedule_pointwise(nest, emitter)
-        kernel = Scheduled("", work.blocks, threads=at_typical(work.threads))
-    if not isinstance(nest, Nest):  # Its products are not counted yet.
-        work = Work(Unit.FP32, kernel.blocks, kernel.threads, bytes_written(nest.stores), 0, 1)
+        kernel = Scheduled("", schedule_pointwise(nest, emitter))
+    work, threads = kernel.work, at_typical(kernel.work.threads)
     parameters = [
         *(f"const {memory_type(t)}* __restrict__ t{n}" for n, t in emitter.loaded.items()),
         *(f"{memory_type(t)}* __restrict__ t{n}" for n, t in emitter.stored.items()),
@@ -70,7 +66,7 @@ def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size],
     ]
     header = f'extern "C" __global__ void __launch_bounds__(block_threads) {ENTRY}('
     lines = [
-        _prelude(kernel.header, writer.index_type, kernel.threads),
+        _prelude(kernel.header, writer.index_type, threads),
         header + ", ".join(parameters) + ") {",
         *writer.lines,
         "}\n",
@@ -79,14 +75,7 @@ def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size],
     arch = TENSOR_ARCHITECTURE if kernel.uses_mma else PTX_ARCHITECTURE
     scalars = tuple(writer.parameters)
     return Source(
-        "\n".join(lines),
-        kernel.blocks,
-        tensors,
-        scalars,
-        kernel.condition,
-        arch,
-        kernel.threads,
-        work,
+        "\n".join(lines), work.blocks, tensors, scalars, kernel.condition, arch, threads, work
     )
 
 

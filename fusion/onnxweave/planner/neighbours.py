@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from onnxweave.kernels.loops import Rows
+from onnxweave.kernels.matrix.ranking import depth_chunks
 from onnxweave.kernels.matrix.routes import is_move
-from onnxweave.kernels.matrix.tiles import THIN, depth_chunks
+from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.kernels.operators.base import Kind, Operator
 from onnxweave.kernels.operators.products import Product
 from onnxweave.planner.kernel_facts import KernelFacts
@@ -48,8 +49,9 @@ def is_product(node: ir.Node, facts: KernelFacts) -> bool:
 def chunks_of(product: ir.Node, facts: KernelFacts) -> int:
     operator = facts.operators[product]
     assert isinstance(operator, Product)
-    count = facts.matrix.target.gpu.multiprocessors
-    return 1 if product in facts.chains else depth_chunks(operator.problem, count, facts.at_typical)
+    if product in facts.chains:
+        return 1
+    return depth_chunks(operator.problem, operator.dtype, facts.matrix.target, facts.at_typical)
 
 
 def operands(

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+from onnxweave.cost.work import Work
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.choices import Choice
-from onnxweave.kernels.matrix import attention, gemm, tiles
+from onnxweave.kernels.matrix import attention, gemm, ranking
+from onnxweave.kernels.matrix.lambdas import runs_along
 from onnxweave.kernels.matrix.nests import AttentionNest, ProductNest
-from onnxweave.kernels.matrix.tiles import THIN, Problem, Schedule
+from onnxweave.kernels.matrix.tiles import THIN
+from onnxweave.kernels.matrix.work import Code, tiled_work
 from onnxweave.kernels.writer import BLOCK_THREADS
-from onnxweave.sizes import Size, evaluate
-
-_LAUNCH_CYCLES = 3000
-_SHORTEST_CHUNK = 256
+from onnxweave.sizes import Size
 
 AtTypical = Callable[[Size], int]
+_Option = tuple[Mapping[str, int], Work, int]  # A setting, and the results that a thread holds.
 
 
 def product_choices(nest: ProductNest, chunks: int, at_typical: AtTypical) -> list[Choice]:
     """`nest` is the whole sum, which by default is split into `chunks`."""
-    ranked = []
-    for count in dict.fromkeys([chunks, *_splits(nest, at_typical)]):
-        if turned := gemm.thin_form(nest, at_typical, may_be_thin=True):
-            ranked += [(0.0, choice) for choice in _thin(turned, count, at_typical)]
-        else:
-            ranked += _tiled(nest, count, at_typical)
+    gpu, typical = nest.target.gpu, nest.problem.map_sizes(at_typical)
+    may_split = isinstance(nest.depth.extent, int) and not gemm.statistics(nest)
+    thin, ranked = gemm.thin_form(nest, at_typical, may_be_thin=True), []
+    for count in dict.fromkeys(
+        [chunks, *(ranking.chunk_counts(typical, gpu) if may_split else [1])]
+    ):
+        total = ranking.total_time(typical, count, dtypes.item_bytes(nest.left.dtype), gpu)
+        options = _thin(thin, count, at_typical) if thin else _tiled(nest, count, at_typical)
+        for setting, work, held in options:
+            choice = _choice({**setting, "chunks": count}, work, held, at_typical)
+            ranked.append((ranking.microseconds(work, gpu) + total, choice))
     return [ranked[0][1], *(choice for _, choice in sorted(ranked[1:], key=lambda item: item[0]))]
 
 
@@ -36,84 +40,38 @@ def attention_choices(nest: AttentionNest, at_typical: AtTypical) -> list[Choice
     batch, rows, value_size, keys, size = (
         at_typical(axis.extent) for axis in (*nest.axes, nest.key, nest.feature)
     )
-    item, both = dtypes.item_bytes(attention.element_of(nest)), size + value_size
-    flops = 2 * batch * rows * keys * both
     if rows <= THIN:
-        return [Choice({}, batch * rows, 1, flops, batch * rows * (keys + 1) * both * item)]
-    found = []
-    for tile in attention.attention_candidates(nest, at_typical):
-        blocks = batch * math.ceil(rows / tile.rows)
-        found.append(
-            Choice(
-                setting={"rows": tile.rows, "keys": tile.keys},
-                blocks=blocks,
-                register_tile=value_size // 2 + tile.rows * tile.keys // BLOCK_THREADS,
-                flops=flops,
-                global_bytes=blocks * (keys + tile.rows) * both * item,
-                shared_traffic=blocks * keys * both * item * (1 + tile.rows // 16),
-                shared_bytes=tile.shared_bytes(size, value_size, item),
-            )
+        read = batch * rows * keys * (size + value_size)
+        return [Choice({}, batch * rows, 1, 2 * read, read * dtypes.item_bytes(nest.values.dtype))]
+    return [
+        _choice(
+            vars(tile), work, value_size // 2 + tile.rows * tile.keys // BLOCK_THREADS, at_typical
         )
-    return found
+        for tile, work in attention.attention_candidates(nest, at_typical).items()
+    ]
 
 
-def _splits(nest: ProductNest, at_typical: AtTypical) -> Iterator[int]:
-    """Up to a wave of the smallest tiles. A norm needs its whole row."""
-    yield 1
-    problem, smallest = nest.problem.map_sizes(at_typical), tiles.TILES[-1]
-    if isinstance(nest.depth.extent, int) and not gemm.statistics(nest):
-        blocks = evaluate(Schedule(1, smallest).blocks(problem)[0], {})
-        most = min(
-            nest.depth.extent // _SHORTEST_CHUNK,
-            2 * nest.target.gpu.multiprocessors // (blocks or 1),
-        )
-        yield from (1 << n for n in range(1, most.bit_length()))
-
-
-def _tiled(nest: ProductNest, chunks: int, at_typical: AtTypical) -> Iterator[tuple[float, Choice]]:
-    core, problem = gemm.core_of(nest), nest.problem.split(chunks)
-    cycles = functools.partial(tiles.estimated_cycles, core)
-    typical, item = problem.map_sizes(at_typical), core.value[0]
-    batch, rows, columns, depth = _numbers(typical)
-    for schedule in tiles.candidates(
-        typical, nest.target.gpu.multiprocessors, cycles, problem.is_fixed
-    ):
-        time = tiles.duration(schedule, typical, cycles) + _LAUNCH_CYCLES * (chunks > 1)
-        large, small = schedule.large, schedule.small or schedule.large
-        counts = [evaluate(count, {}) for count in schedule.blocks(typical)]
-        levels = list(zip(counts, (large, small), strict=True))
-        read = sum(n * (tile.rows + tile.columns) for n, tile in levels) * depth * item
-        reread = sum(n * tiles.shared_reads(core, tile) for n, tile in levels) * depth * item
-        stored = batch * rows * columns * (item if chunks == 1 else 8)
+def _tiled(nest: ProductNest, chunks: int, at_typical: AtTypical) -> Iterator[_Option]:
+    gpu, unit = nest.target.gpu, nest.target.unit(nest.left.dtype)
+    problem = nest.problem.split(chunks)
+    typical = problem.map_sizes(at_typical)
+    code = Code.plain(nest.problem.map_sizes(at_typical), unit.item_bytes)
+    for schedule in ranking.candidates(typical, unit, gpu, problem.is_fixed):
+        large = schedule.large
         for stages in large.stage_counts():
             staged = replace(schedule, large=replace(large, stages=stages))
-            choice = Choice(
-                setting={**staged.setting, "chunks": chunks},
-                blocks=sum(counts),
-                register_tile=large.rows * large.columns * large.slices // BLOCK_THREADS,
-                flops=2 * batch * rows * columns * depth,
-                global_bytes=read + stored,
-                shared_traffic=round(read + reread),
-                shared_bytes=staged.shared_bytes,
-            )
-            yield time * (1 if stages == large.stages else 1.1), choice
+            work = tiled_work(staged, typical, unit, gpu, code)
+            yield staged.setting, work, large.area * large.slices // BLOCK_THREADS
 
 
-def _thin(nest: ProductNest, chunks: int, at_typical: AtTypical) -> Iterator[Choice]:
+def _thin(nest: ProductNest, chunks: int, at_typical: AtTypical) -> Iterator[_Option]:
     problem = nest.problem.split(chunks).map_sizes(at_typical)
-    (batch, rows, columns, depth), item = _numbers(problem), dtypes.item_bytes(nest.left.dtype)
-    for count in gemm.thin_columns(nest, batch, depth, at_typical):
-        blocks = batch * math.ceil(columns / count)
-        yield Choice(
-            setting={"thin_columns": count, "chunks": chunks},
-            blocks=blocks,
-            register_tile=rows,
-            flops=2 * batch * rows * columns * depth,
-            global_bytes=(blocks * (rows + count) * depth + batch * rows * columns) * item,
-            shared_traffic=blocks * rows * depth * (1 + count) * item,
-            shared_bytes=4096 * item + 32 * rows * count,
-        )
+    along_depth = runs_along(nest.right, nest.column, nest.depth, at_typical)
+    item = dtypes.item_bytes(nest.left.dtype)
+    for columns, work in ranking.thin_choices(problem, item, along_depth, nest.target.gpu).items():
+        yield {"thin_columns": columns}, work, at_typical(problem.rows)
 
 
-def _numbers(problem: Problem) -> list[int]:
-    return [evaluate(size, {}) for size in vars(problem).values()]
+def _choice(setting: Mapping[str, int], work: Work, held: int, at_typical: AtTypical) -> Choice:
+    figures = work.operations, work.traffic, work.shared_traffic, work.shared_bytes
+    return Choice(dict(setting), at_typical(work.blocks), held, *map(at_typical, figures))

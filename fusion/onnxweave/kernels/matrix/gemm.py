@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from onnx_ir import DataType
 
 from onnxweave import sizes
+from onnxweave.cost.work import Unit, Work
 from onnxweave.kernels import dtypes
-from onnxweave.kernels.emit import WIDEST_ACCESS, Emitter, Lanes
+from onnxweave.kernels.accesses import bytes_read, bytes_written, round_trips
+from onnxweave.kernels.emit import Emitter, Lanes
 from onnxweave.kernels.indexing import column_index
 from onnxweave.kernels.loops import Reduce, Value, walk
-from onnxweave.kernels.matrix import tiles
+from onnxweave.kernels.matrix import ranking
 from onnxweave.kernels.matrix.lambdas import Lambdas, runs_along
 from onnxweave.kernels.matrix.nests import ProductNest
-from onnxweave.kernels.matrix.tiles import THIN, Core, Schedule, Tile
+from onnxweave.kernels.matrix.tiles import THIN, TILES, Schedule, Tile
+from onnxweave.kernels.matrix.work import Code, thin_work, tiled_work
 from onnxweave.kernels.writer import BLOCK_THREADS, Writer
 from onnxweave.sizes import Size, ceil_div, less, minimum
-
-_SECTOR_BYTES = 32
-_THIN_COLUMNS = (32, 16, 8, 4, 2, 1)
 
 
 @dataclass(frozen=True)
@@ -30,10 +28,9 @@ class Scheduled:
     """A kernel whose body has been written. It is right if `condition` holds."""
 
     header: str
-    blocks: Size
+    work: Work
     condition: Size = 1
     uses_mma: bool = False  # Or cp.async.
-    threads: int = BLOCK_THREADS
 
 
 def schedule_product(
@@ -55,16 +52,11 @@ def thin_form(
     return None
 
 
-def core_of(nest: ProductNest) -> Core:
-    if nest.left.dtype in dtypes.HALVES and nest.target.has_mma:
-        return Core.HALF
-    return Core.TF32 if nest.target.tf32 else Core.FP32
-
-
 def choose_schedule(nest: ProductNest, at_typical: Callable[[Size], int]) -> Schedule:
-    problem, cycles = nest.problem, functools.partial(tiles.estimated_cycles, core_of(nest))
-    count = nest.target.gpu.multiprocessors
-    found = tiles.candidates(problem.map_sizes(at_typical), count, cycles, problem.is_fixed)
+    problem, unit = nest.problem, nest.target.unit(nest.left.dtype)
+    found = ranking.candidates(
+        problem.map_sizes(at_typical), unit, nest.target.gpu, problem.is_fixed
+    )
     staged = (
         replace(schedule, large=replace(schedule.large, stages=stages))
         for schedule in found
@@ -74,16 +66,15 @@ def choose_schedule(nest: ProductNest, at_typical: Callable[[Size], int]) -> Sch
 
 
 def _tiled(nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int]) -> Scheduled:
-    writer, core, problem = emitter.writer, core_of(nest), nest.problem
+    writer, unit, problem = emitter.writer, nest.target.unit(nest.left.dtype), nest.problem
     schedule = choose_schedule(nest, at_typical)
     if emitter.alignment == 1:  # The general variant seldom runs, so it is kept short.
-        schedule = Schedule(schedule.multiprocessors, tiles.TILES[-1])
-    large_blocks, small_blocks = schedule.blocks(problem)
+        schedule = Schedule(schedule.multiprocessors, TILES[-1])
     is_large, batch, top, left = _place_tile(writer, schedule, nest)
 
     lambdas = Lambdas(emitter, nest, at_typical)
     lambdas.fixed[nest.batch.variable] = batch
-    element = nest.left.dtype if core is Core.HALF else DataType.FLOAT
+    element = nest.left.dtype if unit is Unit.HALF else DataType.FLOAT
     item, kind = dtypes.item_bytes(element), dtypes.memory_type(element)
     used = [tile for tile in (schedule.large, schedule.small) if tile]
     block = schedule.large.rows, schedule.large.columns
@@ -103,7 +94,7 @@ def _tiled(nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int
     def multiply(tile: Tile) -> str:
         numbers = tile.rows, tile.columns, tile.depth_bytes // item, tile.slices, tile.stages
         shape = f"Tile<{', '.join(map(str, numbers))}>"
-        name = "ScalarCore" if core is Core.FP32 else "TensorCore"
+        name = "ScalarCore" if unit is Unit.FP32 else "TensorCore"
         multiplier = f"{name}<{kind}, {shape}, {', '.join(layouts)}>"
         return (
             f"multiply_tile<{shape}, {multiplier}, {height}, {width}>"
@@ -117,7 +108,26 @@ def _tiled(nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int
         writer.line(f"else if ({inside}) {multiply(schedule.small)}")
     else:
         writer.line(multiply(schedule.large))
-    return Scheduled("gemm.cuh", large_blocks + small_blocks, uses_mma=nest.target.has_mma)
+    work = tiled_work(schedule, problem, unit, nest.target.gpu, _code(nest, lambdas, at_typical))
+    return Scheduled("gemm.cuh", work, uses_mma=nest.target.has_mma)
+
+
+def _code(nest: ProductNest, lambdas: Lambdas, at_typical: Callable[[Size], int]) -> Code:
+    results = [store.value for store in nest.stores]
+    moved = bytes_read([nest.left, nest.right, *results]) + bytes_written(nest.stores)
+    count, norms = sizes.product(axis.extent for axis in nest.axes), len(statistics(nest))
+    # A team of threads reads the row for each statistic, and then they meet.
+    norm_trips = norms * (1 + ceil_div(nest.row.extent * nest.depth.extent, 16 * BLOCK_THREADS))
+    return Code(
+        moved,
+        bytes_read([nest.weights]) if nest.weights else 0,
+        left=lambdas.instructions["load_left"],
+        right=lambdas.instructions["load_right"],
+        finish=lambdas.instructions["finish"],
+        is_async=all(lambdas.copies) and nest.target.has_mma,
+        lead_trips=norm_trips + round_trips(results),
+        has_residual=at_typical(bytes_read(results)) >= at_typical(count),
+    )
 
 
 def _place_tile(
@@ -153,7 +163,10 @@ def _thin(nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int]
     along_depth = runs_along(nest.right, nest.column, nest.depth, at_typical)
     right = lambdas.access(nest.right, element, nest.column, nest.depth, along_depth)
     rows = max(at_typical(problem.rows), 1)
-    offered = thin_columns(nest, at_typical(problem.batch), at_typical(problem.depth), at_typical)
+    item = dtypes.item_bytes(element)
+    offered = [
+        *ranking.thin_choices(problem.map_sizes(at_typical), item, along_depth, nest.target.gpu)
+    ]
     columns = next((n for n in offered if n == nest.setting.get("thin_columns")), offered[0])
     grid = problem.batch, ceil_div(problem.columns, columns), ceil_div(problem.rows, rows)
     block = writer.index("blockIdx.x", sizes.product(grid))
@@ -169,20 +182,9 @@ def _thin(nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int]
     shape = f"{dtypes.memory_type(element)}, {rows}, {columns}, {str(along_depth).lower()}"
     corner = ", ".join(map(writer.size, (top, left, problem.depth)))
     writer.line(f"multiply_thin<{shape}>({corner}, load_left, load_right, finish);")
-    return Scheduled("thin.cuh", sizes.product(grid), less(problem.rows, THIN + 1))
-
-
-def thin_columns(
-    nest: ProductNest, batch: int, depth: int, at_typical: Callable[[Size], int]
-) -> list[int]:
-    """A block's, filling their sectors. First the most that leave each multiprocessor a block."""
-    columns, item = at_typical(nest.column.extent), dtypes.item_bytes(nest.left.dtype)
-    least = _SECTOR_BYTES / item
-    if runs_along(nest.right, nest.column, nest.depth, at_typical):
-        least = BLOCK_THREADS * WIDEST_ACCESS / item / max(depth, 1)  # No thread without a vector.
-    allowed = [count for count in _THIN_COLUMNS if count >= least] or [_THIN_COLUMNS[0]]
-    count = nest.target.gpu.multiprocessors
-    return sorted(allowed, key=lambda n: -min(batch * math.ceil(columns / n), count))
+    code = _code(nest, lambdas, at_typical)
+    work = thin_work(problem, (rows, columns), item, right.width, along_depth, code)
+    return Scheduled("thin.cuh", work, less(problem.rows, THIN + 1))
 
 
 def statistics(nest: ProductNest) -> list[Reduce]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from onnx_ir import DataType
@@ -52,6 +53,8 @@ class Lambdas:
     ) -> None:
         axes = (axis for axis in vars(nest).values() if isinstance(axis, Axis))
         self.fixed: dict[Expr, Size] = {axis.variable: 0 for axis in axes}
+        self.copies: list[bool] = []  # Whether each loader is one.
+        self.instructions: dict[str, int] = {}  # Of each lambda, for one element.
         self._emitter, self._writer, self._at_typical = emitter, emitter.writer, at_typical
 
     def access(
@@ -77,8 +80,9 @@ class Lambdas:
         """It is asked only within whole blocks of that many outer and depth indices, if not 0."""
         writer, vector = self._writer, f"<{memory_type(access.element)}, {access.width}>"
         width = access.width
+        self.copies.append(access.is_copy)
         shape = (1, width) if access.along_depth else (width, 1)
-        with writer.scope(f"auto {name} = [&](Index x, Index y) LAMBDA", closing="};"):
+        with self._lambda(name, "", width):
             axes = access.outer, access.depth
             inside = self._bounds(axes, block)
             if access.is_copy and (places := _places(access.value, self._patch(axes, shape))):
@@ -108,8 +112,7 @@ class Lambdas:
         block: tuple[int, int] = (0, 0),
     ) -> None:
         writer = self._writer
-        header = f"auto finish = [&](Index x, Index y, const float* {SUMS}) LAMBDA"
-        with writer.scope(header, closing="};"):
+        with self._lambda("finish", f", const float* {SUMS}", math.prod(shape)):
             if inside := self._bounds(axes, block):
                 writer.line(f"if (!({' && '.join(inside.values())})) return;")
             self._emitter.stores(stores, self._patch(axes, shape))
@@ -117,14 +120,19 @@ class Lambdas:
     def scorer(self, score: Value, row: Axis, key: Axis, widest: int) -> int:
         """Returns the number of keys that one call takes."""
         writer, width = self._writer, self._width(key, widest)
-        with writer.scope(
-            f"auto score = [&](Index x, Index y, float* {SUMS}) LAMBDA", closing="};"
-        ):
+        with self._lambda("score", f", float* {SUMS}", width):
             lanes = self._patch((row, key), (1, width), clamped="xy")
             names = [writer.variable("float", name) for name in self._emitter.value(score, lanes)]
             for lane, name in enumerate(names):
                 writer.line(f"{SUMS}[{lane}] = {name};")
         return width
+
+    @contextmanager
+    def _lambda(self, name: str, parameters: str, elements: int) -> Iterator[None]:
+        writer, before = self._writer, self._writer.instructions
+        with writer.scope(f"auto {name} = [&](Index x, Index y{parameters}) LAMBDA", closing="};"):
+            yield
+        self.instructions[name] = self._at_typical(writer.instructions - before) // elements
 
     def _width(self, axis: Axis, widest: int) -> int:
         """A vector lies wholly inside its axis or wholly outside."""

@@ -35,7 +35,14 @@ def lower_product(region: Region, part: Part) -> MatrixNest:
         return product.attention(stores)
     left, right = product.factors(product.depth.position)
     return ProductNest(
-        *product.axes, product.depth, left, right, stores, region.target, part.setting
+        *product.axes,
+        product.depth,
+        left,
+        right,
+        stores,
+        region.target,
+        part.setting,
+        product.weights,
     )
 
 
@@ -53,7 +60,16 @@ def lower_split(region: Region, part: Part, scratch: Iterator[int]) -> tuple[Pro
     left, right = (Choose(f.dtype, less(k, depth), f, Literal(f.dtype, 0)) for f in factors)
     partial = Store(tensor, offset_of((jobs.position, *rest), shape), accumulator(DataType.FLOAT))
     first = ProductNest(
-        jobs, row, column, within, left, right, (partial,), region.target, part.setting
+        jobs,
+        row,
+        column,
+        within,
+        left,
+        right,
+        (partial,),
+        region.target,
+        part.setting,
+        product.weights,
     )
 
     chunk = loop_index("chunk", part.chunks)
@@ -84,6 +100,12 @@ class _Lowering:
         self.axes = _axis("b", problem.batch), _axis("m", problem.rows), _axis("n", problem.columns)
         self.depth = _axis("depth", problem.depth)
         self._index = self.operator.output_index(*(axis.position for axis in self.axes))
+
+    @property
+    def weights(self) -> Value | None:
+        """A convolution's filters, or a right operand that the whole batch shares."""
+        left, right = self.factors(self.depth.position)
+        return left if self.operator.side(1) == 0 else right if self.axes[0].extent == 1 else None
 
     def factors(self, k: Size, batch: Size | None = None) -> tuple[Value, Value]:
         index = self._index

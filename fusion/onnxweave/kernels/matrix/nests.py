@@ -37,6 +37,7 @@ class ProductNest:
     stores: tuple[Store, ...]
     target: MatrixOptions
     setting: Mapping[str, int]
+    weights: Value | None  # The operand that the libraries' model of time takes for the weights.
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -76,6 +77,11 @@ class AttentionNest:
     def axes(self) -> tuple[Axis, ...]:
         """Those of the stores."""
         return self.batch, self.row, self.column
+
+    @property
+    def problem(self) -> Problem:
+        """The second product."""
+        return Problem(*(axis.extent for axis in (*self.axes, self.key)))
 
 
 MatrixNest = ProductNest | AttentionNest

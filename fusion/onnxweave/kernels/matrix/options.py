@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from onnx_ir import DataType
+
 from onnxweave.cost.gpus import DEFAULT_TARGETS, Target
+from onnxweave.cost.work import Unit
 from onnxweave.cuda.targets import TENSOR_ARCHITECTURE, capability
+from onnxweave.kernels.dtypes import HALVES
 
 
 @dataclass(frozen=True)
@@ -20,3 +24,9 @@ class MatrixOptions:
     def has_mma(self) -> bool:
         """And cp.async. Without them, half types are multiplied as floats."""
         return capability(self.gpu.arch) >= capability(TENSOR_ARCHITECTURE)
+
+    def unit(self, dtype: DataType) -> Unit:
+        """What a tiled product of that type multiplies with."""
+        if dtype in HALVES and self.has_mma:
+            return Unit.HALF
+        return Unit.TF32 if self.tf32 else Unit.FP32

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from onnxweave.cost.work import Unit
 from onnxweave.kernels.lower import lower_region
-from onnxweave.kernels.matrix.gemm import core_of, thin_form
+from onnxweave.kernels.matrix.gemm import thin_form
 from onnxweave.kernels.matrix.nests import ProductNest
-from onnxweave.kernels.matrix.tiles import Core
 from onnxweave.kernels.region import Region
 
 
@@ -13,7 +13,7 @@ def uses_tf32(region: Region) -> bool:
     """For any input. Attention and the thin kernel never do."""
     return region.target.tf32 and any(
         isinstance(nest, ProductNest)
-        and core_of(nest) is Core.TF32
+        and nest.target.unit(nest.left.dtype) is Unit.TF32
         and thin_form(nest, region.at_typical, may_be_thin=False) is None
         for launch in lower_region(region)
         for nest in launch

@@ -1,43 +1,28 @@
 """Hybrid tile scheduling (HyTiS): large tiles for the full waves, small ones for the last.
 
 A wave is one tile on every multiprocessor. Everything here is a pure function of the problem and
-the GPU, and kernels place their tiles with the same `Schedule` that is ranked and tested here.
+the GPU, and kernels place their tiles with the same `Schedule` that ranking.py times.
 """
 
 from __future__ import annotations
 
-import enum
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from onnxweave.sizes import Size, ceil_div, evaluate, less, select
 
 THIN = 8  # With at most this many rows, a product is bound by reading its other operand.
+SHARED_BYTES = 48 << 10  # No GPU needs an opt-in for that much.
 
-_THROUGHPUT_MARGIN = 1.2
-_LATENCY_MARGIN = 1.3
 _WAVES_COMPARED = 4
-# A second launch is worth it only for a long depth, whose parts are still long.
-_SPLIT_DEPTH = 4096
-_SPLIT_RATIO = 16
-_LEAST_CHUNK = 512
 _CHUNK_MULTIPLE = 64  # Keeps every vector aligned, and every stage but the last full.
-_SHARED_BYTES = 48 << 10
-
-
-class Core(enum.Enum):
-    """What multiplies: the bytes of an element, and the products in one cycle of an A100's SM."""
-
-    FP32 = 4, 64
-    TF32 = 4, 512
-    HALF = 2, 1024
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A block's share of the result. Each fits in 48 KB, which needs no opt-in on any GPU."""
+    """A block's share of the result."""
 
     rows: int
     columns: int
@@ -46,15 +31,18 @@ class Tile:
     stages: int
 
     @property
+    def area(self) -> int:
+        return self.rows * self.columns
+
+    @property
     def shared_bytes(self) -> int:
         """The pipeline's stages, which the results reuse: half of them at a time if it is large."""
-        area = self.rows * self.columns
-        results = 4 * self.slices * min(area, 8192)
+        results = 4 * self.slices * min(self.area, 8192)
         return max((self.rows + self.columns) * self.depth_bytes * self.stages, results)
 
     def stage_counts(self) -> list[int]:
         """Those that fit, its own first."""
-        most = _SHARED_BYTES // ((self.rows + self.columns) * self.depth_bytes)
+        most = SHARED_BYTES // ((self.rows + self.columns) * self.depth_bytes)
         return list(dict.fromkeys([self.stages, *range(2, most + 1)]))
 
 
@@ -70,6 +58,21 @@ TILES = (
 
 
 @dataclass(frozen=True)
+class AttentionTile:
+    rows: int
+    keys: int
+
+    def shared_bytes(self, size: int, value_size: int, item: int) -> int:
+        size, value_size = padded_head(size), padded_head(value_size)
+        operands = ((self.rows + self.keys) * size + self.keys * value_size) * item
+        return max(operands, self.rows * value_size * 4 + 1024)
+
+
+def padded_head(size: int) -> int:
+    return max(32, 1 << (size - 1).bit_length())
+
+
+@dataclass(frozen=True)
 class Problem:
     """`batch` results of `rows` by `columns`, each element a sum of `depth` products."""
 
@@ -82,6 +85,10 @@ class Problem:
     def is_fixed(self) -> bool:
         """Whether the shape of its result is."""
         return isinstance(self.batch * self.rows * self.columns, int)
+
+    @property
+    def operations(self) -> Size:
+        return 2 * self.batch * self.rows * self.columns * self.depth
 
     def split(self, chunks: int) -> Problem:
         """With each stretch of the depth as a batch of its own."""
@@ -113,13 +120,13 @@ class Order:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The large tiles left over after the full waves are cut into `small` ones, if that makes no
-    more than `small_waves` waves of them. Large tiles have the first blocks."""
+    """The large tiles left over after the full waves are cut into `small` ones, if the waves of
+    those take less time than one of large ones. Large tiles have the first blocks."""
 
     multiprocessors: int
     large: Tile
     small: Tile | None = None
-    small_waves: int = 0
+    small_percent: int = 100  # A small tile's time, beside a large one's.
     order: Order = Order()
 
     @property
@@ -153,7 +160,7 @@ class Schedule:
         down, across = self.grid(problem)
         tiles, pieces = problem.batch * down * across, math.prod(self.pieces)
         rest = tiles % self.multiprocessors
-        room = self.small_waves * self.multiprocessors
+        room = (99 // self.small_percent) * self.multiprocessors
         cut = rest * less(rest * pieces, room + 1) if self.small else 0
         return tiles - cut, cut * pieces
 
@@ -171,108 +178,8 @@ class Schedule:
         return number // (down * across), row * self.large.rows, column * self.large.columns
 
 
-Cycles = Callable[[Tile, int], float]  # The time of one tile, for a depth.
-
-
-def estimated_cycles(core: Core, tile: Tile, depth: int) -> float:
-    """A model, not a measurement: the slowest of multiplying and of reading shared memory and L2,
-    after a fixed latency and before the stores."""
-    (item, rate), area, edge = core.value, tile.rows * tile.columns, tile.rows + tile.columns
-    if core is Core.FP32:  # Loads take issue slots.
-        work = (area + shared_reads(core, tile)) / rate
-    else:
-        work = max(area / rate, shared_reads(core, tile) * item / 128)
-    stage = tile.depth_bytes // item
-    return 600 + area / 8 + math.ceil(depth / stage) * (stage * max(work, edge * item / 48) + 40)
-
-
-def shared_reads(core: Core, tile: Tile) -> float:
-    """Elements for each step of the depth: the fewer, the more sums a thread or a warp has."""
-    area = tile.rows * tile.columns
-    if core is Core.FP32:
-        high, wide = (8 if side >= 128 else 4 for side in (tile.rows, tile.columns))
-    else:
-        high, wide = (64, 32) if area > 8192 else (32, 32) if area == 8192 else (32, 16)
-    return area * (1 / high + 1 / wide)
-
-
-def large_tiles(depth: int, cycles: Cycles) -> list[Tile]:
-    """Those near the best throughput."""
-    costs = {tile: cycles(tile, depth) / (tile.rows * tile.columns) for tile in TILES}
-    return [tile for tile in TILES if costs[tile] <= _THROUGHPUT_MARGIN * min(costs.values())]
-
-
-def candidates(
-    problem: Problem, multiprocessors: int, cycles: Cycles, is_fixed: bool = True
-) -> list[Schedule]:
-    """The schedules worth trying at these sizes, the one expected to be fastest first.
-
-    Unless the sizes are fixed, each has a tile for large problems and one for small ones.
-    """
-    depth = evaluate(problem.depth, {})
-
-    def time(schedule: Schedule) -> float:
-        return duration(schedule, problem, cycles)
-
-    def scheduled(large: Tile, small: Tile | None = None) -> Schedule:
-        waves = math.ceil(cycles(large, depth) / cycles(small, depth)) - 1 if small else 0
-        order = _order(problem, large, multiprocessors, is_fixed)
-        return Schedule(multiprocessors, large, small, waves, order)
-
-    found = [scheduled(tile) for tile in TILES] if is_fixed else []
-    for large in large_tiles(depth, cycles):
-        pairs = [scheduled(large, small) for small in _dividing(large)]
-        latencies = {pair: _waves(pair, problem, cycles)[1] for pair in pairs}
-        if is_fixed:  # A level that is empty would only be dead code.
-            latencies = {p: t for p, t in latencies.items() if all(p.blocks(problem))}
-        best = min(latencies.values(), default=0)
-        found += (pair for pair, last in latencies.items() if last <= _LATENCY_MARGIN * best)
-    return sorted(found or [scheduled(TILES[-1])], key=time)
-
-
-def duration(schedule: Schedule, problem: Problem, cycles: Cycles) -> float:
-    return sum(_waves(schedule, problem, cycles))
-
-
-def utilisation(schedule: Schedule, problem: Problem) -> float:
-    """The results, over those that the waves have room for."""
-    room = duration(schedule, problem, lambda tile, _: tile.rows * tile.columns)
-    results = evaluate(problem.batch * problem.rows * problem.columns, {})
-    return results / (room * schedule.multiprocessors)
-
-
-def depth_chunks(problem: Problem, multiprocessors: int, at_typical: Callable[[Size], int]) -> int:
-    """The blocks that share each sum, if a second launch that adds up their parts is worth it.
-
-    With one side fixed, the parts grow no faster than an operand does.
-    """
-    batch, rows, columns, depth = map(at_typical, vars(problem).values())
-    is_bounded = isinstance(problem.rows, int) or isinstance(problem.columns, int)
-    if not (is_bounded and isinstance(problem.depth, int)):
-        return 1
-    if depth < max(_SPLIT_DEPTH, _SPLIT_RATIO * max(rows, columns)):
-        return 1
-    tiles = batch * math.ceil(rows / TILES[-1].rows) * math.ceil(columns / TILES[-1].columns)
-    chunks = min(depth // _LEAST_CHUNK, multiprocessors // tiles) if tiles else 1
-    return chunks if chunks >= 4 else 1
-
-
-def _dividing(large: Tile) -> Iterator[Tile]:
-    return (t for t in TILES if t != large and t.rows <= large.rows and t.columns <= large.columns)
-
-
-def _waves(schedule: Schedule, problem: Problem, cycles: Cycles) -> tuple[float, float]:
-    """The time of the full waves of large tiles, and of what comes after them."""
-    count, depth = schedule.multiprocessors, evaluate(problem.depth, {})
-    large, small = (evaluate(blocks, {}) for blocks in schedule.blocks(problem))
-    each = cycles(schedule.large, depth)
-    if schedule.small and small:
-        return large // count * each, math.ceil(small / count) * cycles(schedule.small, depth)
-    return large // count * each, each if large % count else 0
-
-
 @functools.lru_cache(1024)
-def _order(problem: Problem, tile: Tile, multiprocessors: int, is_fixed: bool) -> Order:
+def best_order(problem: Problem, tile: Tile, multiprocessors: int, is_fixed: bool) -> Order:
     """Bands that make a wave square in elements, along the axis whose waves read less."""
     down, across = (evaluate(n, {}) for n in Schedule(multiprocessors, tile).grid(problem))
     of_rows = Order(round(math.sqrt(multiprocessors * tile.columns / tile.rows)))

@@ -1,0 +1,178 @@
+"""The choices of the matrix kernels, each ranked by the model of time for the plain product."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from onnx_ir import DataType
+
+from onnxweave.cost.gpus import Target
+from onnxweave.cost.launch import launch_time
+from onnxweave.cost.work import Unit, Work
+from onnxweave.kernels.dtypes import item_bytes
+from onnxweave.kernels.emit import WIDEST_ACCESS
+from onnxweave.kernels.matrix.options import MatrixOptions
+from onnxweave.kernels.matrix.tiles import (
+    SHARED_BYTES,
+    THIN,
+    TILES,
+    AttentionTile,
+    Problem,
+    Schedule,
+    Tile,
+    best_order,
+)
+from onnxweave.kernels.matrix.work import (
+    Code,
+    thin_work,
+    tiled_attention_work,
+    tiled_work,
+    total_work,
+)
+from onnxweave.kernels.writer import BLOCK_THREADS
+from onnxweave.sizes import Size, evaluate
+
+_THROUGHPUT_MARGIN = 1.2  # HyTiS's, as is the next.
+_LATENCY_MARGIN = 1.3
+_SPLIT_MARGIN = 1.3  # A split sum cannot take a norm before it, nor share one launch.
+_SHORTEST_CHUNK = 256
+_SECTOR_BYTES = 32
+_THIN_COLUMNS = (32, 16, 8, 4, 2, 1)
+_WARP_ROWS = 128  # Of all warps together, if they did not divide the keys.
+
+
+@functools.lru_cache(1024)
+def candidates(
+    problem: Problem, unit: Unit, gpu: Target, is_fixed: bool = True
+) -> tuple[Schedule, ...]:
+    """The schedules worth trying at these sizes, the one expected to be fastest first.
+
+    Unless the sizes are fixed, each has a tile for large problems and one for small ones.
+    """
+    count, depth = gpu.multiprocessors, evaluate(problem.depth, {})
+    wave = {tile: _wave_time(tile, depth, unit, gpu) for tile in TILES}
+    best = min(wave[tile] / tile.area for tile in TILES)
+
+    def scheduled(large: Tile, small: Tile | None = None) -> Schedule:
+        percent = max(round(100 * wave[small or large] / wave[large]), 1)
+        return Schedule(count, large, small, percent, best_order(problem, large, count, is_fixed))
+
+    def last_wave(pair: Schedule) -> float:
+        large, small = (evaluate(blocks, {}) for blocks in pair.blocks(problem))
+        waves = math.ceil(small / count) * pair.small_percent / 100 + bool(large % count)
+        return waves * wave[pair.large]
+
+    found = [scheduled(tile) for tile in TILES] if is_fixed else []
+    for large in (t for t in TILES if wave[t] / t.area <= _THROUGHPUT_MARGIN * best):
+        pairs = [scheduled(large, small) for small in _dividing(large)]
+        if is_fixed:  # A level that is empty would only be dead code.
+            pairs = [pair for pair in pairs if all(pair.blocks(problem))]
+        least = min(map(last_wave, pairs), default=0)
+        found += (pair for pair in pairs if last_wave(pair) <= _LATENCY_MARGIN * least)
+    found = found or [scheduled(TILES[-1])]
+    return tuple(sorted(found, key=lambda schedule: duration(schedule, problem, unit, gpu)))
+
+
+def duration(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target) -> float:
+    code = Code.plain(problem, unit.item_bytes)
+    return microseconds(tiled_work(schedule, problem, unit, gpu, code), gpu)
+
+
+def thin_choices(problem: Problem, item: int, along_depth: bool, gpu: Target) -> dict[int, Work]:
+    """By the columns of a block, which fill their sectors. The best is first."""
+    rows, depth = (max(evaluate(size, {}), 1) for size in (problem.rows, problem.depth))
+    width, least = WIDEST_ACCESS // item, _SECTOR_BYTES / item
+    if along_depth:
+        least = BLOCK_THREADS * width / depth  # No thread without a vector.
+    allowed = [count for count in _THIN_COLUMNS if count >= least] or [_THIN_COLUMNS[0]]
+    code = Code.plain(problem, item)
+    works = {n: thin_work(problem, (rows, n), item, width, along_depth, code) for n in allowed}
+    return dict(sorted(works.items(), key=lambda pair: microseconds(pair[1], gpu)))
+
+
+def attention_tiles(
+    problem: Problem, size: int, unit: Unit, gpu: Target
+) -> dict[AttentionTile, Work]:
+    """Those that fit, the best first. `problem` is the second product, and `size` that of a key."""
+    item, value_size = unit.item_bytes, evaluate(problem.columns, {})
+    keys_of_a_warp = 16 if item == 2 else 8
+    row_bytes = problem.batch * (size + value_size) * item
+    code = Code(row_bytes * (problem.rows + problem.depth), row_bytes * problem.depth)
+    works = {
+        tile: tiled_attention_work(problem, size, value_size, tile, unit, gpu, code)
+        for tile in (AttentionTile(high, keys) for high in (128, 64, 32) for keys in (64, 32))
+        if tile.shared_bytes(size, value_size, item) <= SHARED_BYTES
+        and tile.keys * tile.rows // _WARP_ROWS >= keys_of_a_warp
+    }
+    return dict(sorted(works.items(), key=lambda pair: microseconds(pair[1], gpu)))
+
+
+def depth_chunks(
+    problem: Problem, dtype: DataType, options: MatrixOptions, at_typical: Callable[[Size], int]
+) -> int:
+    """The blocks that share each sum, if a second launch that adds up their parts is worth it.
+
+    One side must be fixed, so that the parts grow no faster than an operand does.
+    """
+    fixed = [side for side in (problem.rows, problem.columns) if isinstance(side, int)]
+    if not fixed or not isinstance(problem.depth, int):
+        return 1
+    most = problem.depth // max(min(fixed), 1)
+    return _best_chunks(problem.map_sizes(at_typical), most, dtype, options)
+
+
+def chunk_counts(problem: Problem, gpu: Target) -> list[int]:
+    """1, and the powers of two that make up to two waves of the smallest tiles."""
+    blocks = evaluate(Schedule(1, TILES[-1]).blocks(problem)[0], {})
+    most = min(
+        evaluate(problem.depth, {}) // _SHORTEST_CHUNK, 2 * gpu.multiprocessors // (blocks or 1)
+    )
+    return [1 << n for n in range(max(most.bit_length(), 1))]
+
+
+def total_time(problem: Problem, chunks: int, item: int, gpu: Target) -> float:
+    """Of the launch that adds up the parts, if there is one."""
+    return microseconds(total_work(problem, chunks, item), gpu) if chunks > 1 else 0
+
+
+def microseconds(work: Work, gpu: Target) -> float:
+    return launch_time([work], gpu).microseconds
+
+
+@functools.lru_cache(1024)
+def _best_chunks(problem: Problem, most: int, dtype: DataType, options: MatrixOptions) -> int:
+    gpu, unit, item = options.gpu, options.unit(dtype), item_bytes(dtype)
+    short, long = sorted(evaluate(side, {}) for side in (problem.rows, problem.columns))
+
+    def time(chunks: int) -> float:
+        part = problem.split(chunks)
+        if short <= THIN:
+            works = thin_choices(replace(part, rows=short, columns=long), item, False, gpu)
+            first = microseconds(next(iter(works.values())), gpu)
+        else:
+            first = min(duration(Schedule(gpu.multiprocessors, t), part, unit, gpu) for t in TILES)
+        return (first + total_time(problem, chunks, item, gpu)) * (
+            _SPLIT_MARGIN if chunks > 1 else 1
+        )
+
+    counts = [count for count in chunk_counts(problem, gpu) if 1 < count <= most]
+    return min([1, *counts], key=time) if counts else 1
+
+
+@functools.lru_cache(1024)
+def _wave_time(tile: Tile, depth: int, unit: Unit, gpu: Target) -> float:
+    """What one more tile on every multiprocessor adds, among many, with the operands in L2."""
+    schedule, waves = Schedule(gpu.multiprocessors, tile), 24
+
+    def time(count: int) -> float:
+        problem = Problem(count * gpu.multiprocessors, tile.rows, tile.columns, depth)
+        return microseconds(tiled_work(schedule, problem, unit, gpu, Code(0, 0)), gpu)
+
+    return (time(2 * waves) - time(waves)) / waves
+
+
+def _dividing(large: Tile) -> Iterator[Tile]:
+    return (t for t in TILES if t != large and t.rows <= large.rows and t.columns <= large.columns)

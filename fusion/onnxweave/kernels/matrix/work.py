@@ -1,0 +1,211 @@
+"""What the fixed matrix kernels ask of a GPU, at any size. Each function follows its .cuh file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxweave.cost.gpus import Target
+from onnxweave.cost.work import Unit, Work
+from onnxweave.kernels.matrix.tiles import AttentionTile, Problem, Schedule, Tile, padded_head
+from onnxweave.kernels.writer import BLOCK_THREADS
+from onnxweave.sizes import Size, ceil_div, less, maximum, select
+
+_REQUEST_BYTES = 64  # A narrower piece of a row costs as much as this one.
+_SOFTMAX_INSTRUCTIONS = 12  # For one score.
+_DRAIN_INSTRUCTIONS = 4  # For one result, on its way through shared memory.
+
+
+@dataclass(frozen=True)
+class Code:
+    """What a kernel's generated lambdas add to it. Instructions are for one element."""
+
+    bytes: Size
+    weights: Size
+    left: int = 0  # Instructions to load the left operand, or to compute a score.
+    right: int = 0  # To load the right one, or keys and values.
+    finish: int = 0
+    is_async: bool = True  # Whether both operands are copied as they are, so that stages overlap.
+    inner_trips: Size = 0  # For the loads of a score.
+    lead_trips: Size = 0  # For a norm before the product, and for the loads of the epilogue.
+    has_residual: bool = False  # Whether the epilogue loads something else for every result.
+
+    @classmethod
+    def plain(cls, problem: Problem, item: int) -> Code:
+        """Of a product with nothing fused into it."""
+        right = problem.batch * problem.depth * problem.columns * item
+        moved = right + problem.batch * problem.rows * (problem.depth + problem.columns) * item
+        return cls(moved, right if problem.batch == 1 else 0)
+
+
+def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, code: Code) -> Work:
+    item, large, small = unit.item_bytes, schedule.large, schedule.small or schedule.large
+    (large_blocks, small_blocks), slot = schedule.blocks(problem), _slot(unit, gpu)
+
+    def steps(tile: Tile) -> Size:
+        return ceil_div(problem.depth, tile.depth_bytes // item)
+
+    def needs(tile: Tile) -> tuple[Size, Size, Size]:
+        """One block's operations, and its bytes from L2 and through shared memory."""
+        depth, edge = steps(tile) * (tile.depth_bytes // item), tile.rows + tile.columns
+        reads = _shared_reads(unit, tile)
+        loading = tile.rows * code.left + tile.columns * code.right
+        loading += reads // 4 if unit is Unit.FP32 else 0
+        finishing = tile.area * (code.finish + _DRAIN_INSTRUCTIONS * tile.slices)
+        # Threads of a warp that multiply floats read the same vectors, which halves the cycles.
+        shared = depth * item * (edge + (reads // 2 if unit is Unit.FP32 else reads))
+        return (
+            depth * (2 * tile.area + slot * loading) + slot * finishing,
+            (problem.depth * edge + tile.area * (1 + code.has_residual)) * item,
+            shared + 8 * tile.area * tile.slices,
+        )
+
+    def lead(tile: Tile) -> Size:
+        passes = tile.area // (4 * BLOCK_THREADS) if code.has_residual else 1
+        return 2 + code.lead_trips * passes
+
+    def trips(tile: Tile) -> Size:
+        return lead(tile) + ceil_div(steps(tile), tile.stages - 1 if code.is_async else 1)
+
+    issued, traffic, shared = (
+        large_blocks * one + small_blocks * other
+        for one, other in zip(needs(large), needs(small), strict=True)
+    )
+    has_large = less(0, large_blocks) if schedule.small else 1
+    sums = large.area * large.slices // BLOCK_THREADS
+    return Work(
+        unit,
+        large_blocks + small_blocks,
+        BLOCK_THREADS,
+        code.bytes,
+        problem.operations,
+        round_trips=select(has_large, trips(large), trips(small)),
+        traffic=traffic,
+        registers=(2 if unit is Unit.FP32 else 1) * sums + 48,
+        shared_bytes=schedule.shared_bytes,
+        weights=code.weights,
+        lead_trips=select(has_large, lead(large), lead(small)),
+        issued=issued,
+        shared_traffic=shared,
+        small_blocks=small_blocks,
+        small_percent=schedule.small_percent,
+    )
+
+
+def thin_work(
+    problem: Problem, block: tuple[int, int], item: int, width: int, along_depth: bool, code: Code
+) -> Work:
+    """A `block` of rows and columns stages the left operand, and only then reads the right one."""
+    (rows, columns), depth = block, problem.depth
+    blocks = problem.batch * ceil_div(problem.columns, columns) * ceil_div(problem.rows, rows)
+    chunk, in_flight = 4096 // rows // 64 * 64, 4 if rows * width > 8 else 8
+
+    def turns(elements: int) -> Size:
+        return depth // chunk * -(-chunk // elements) + ceil_div(depth % chunk, elements)
+
+    lead = rows * turns(BLOCK_THREADS * width) + 1 + code.lead_trips
+    row_bytes = columns * item if along_depth else max(columns * item, _REQUEST_BYTES)
+    each = columns * (rows + code.right + (item == 2)) + rows * code.left
+    return Work(
+        Unit.FP32,
+        blocks,
+        BLOCK_THREADS,
+        code.bytes,
+        problem.operations,
+        round_trips=lead + turns(max(in_flight * BLOCK_THREADS * width // columns, 1)),
+        traffic=blocks * (depth * (row_bytes + rows * item) + rows * columns * item),
+        registers=32 + in_flight * max(width * item // 4, 1) + rows * (1 if along_depth else width),
+        shared_bytes=4096 * item + 32 * rows * columns,
+        weights=code.weights,
+        lead_trips=lead,
+        issued=2 * blocks * (depth * each + BLOCK_THREADS * (8 * rows * width + code.finish)),
+        shared_traffic=blocks * depth * rows * item * (1 + (columns if along_depth else 1)),
+    )
+
+
+def total_work(problem: Problem, chunks: int, item: int) -> Work:
+    """Roughly the second launch of a split sum, for the choice of `chunks`."""
+    results = problem.batch * problem.rows * problem.columns
+    moved, trips = results * (4 * chunks + item), -(-chunks // 4)
+    return Work(Unit.FP32, ceil_div(results, BLOCK_THREADS), BLOCK_THREADS, moved, 0, trips)
+
+
+def tiled_attention_work(
+    problem: Problem,
+    size: int,
+    value_size: int,
+    tile: AttentionTile,
+    unit: Unit,
+    gpu: Target,
+    code: Code,
+) -> Work:
+    """`problem` is the second product: its depth is the keys."""
+    item, both = unit.item_bytes, -(-size // 16) * 16 + -(-value_size // 16) * 16
+    blocks = problem.batch * ceil_div(problem.rows, tile.rows)
+    steps, slot = ceil_div(problem.depth, tile.keys), _slot(unit, gpu)
+    rescaling = BLOCK_THREADS * (value_size // 2 + 4 * _SOFTMAX_INSTRUCTIONS)
+    scalar = tile.rows * tile.keys * (_SOFTMAX_INSTRUCTIONS + code.left) + rescaling
+    scalar += tile.keys * both * (code.right + (tile.rows // 8 if unit is Unit.FP32 else 0))
+    finishing = tile.rows * value_size * (code.finish + _DRAIN_INSTRUCTIONS)
+    readers = 1 + tile.rows // (4 if unit is Unit.FP32 else 16)  # Each warp, of the keys it takes.
+    lead = 3 + code.lead_trips
+    return Work(
+        unit,
+        blocks,
+        BLOCK_THREADS,
+        code.bytes,
+        2 * problem.batch * problem.rows * problem.depth * (size + value_size),
+        round_trips=lead + steps * (2 + code.inner_trips),
+        traffic=blocks * (problem.depth + tile.rows) * (size + value_size) * item,
+        registers=64 + value_size // 2 + tile.rows * tile.keys // BLOCK_THREADS,
+        shared_bytes=tile.shared_bytes(size, value_size, item),
+        weights=code.weights,
+        lead_trips=lead,
+        issued=blocks
+        * (steps * (2 * tile.rows * tile.keys * both + slot * scalar) + slot * finishing),
+        shared_traffic=blocks * steps * (tile.keys * both * readers + 128 * size) * item,
+    )
+
+
+def row_attention_work(
+    problem: Problem, size: int, value_size: int, item: int, width: int, code: Code
+) -> Work:
+    blocks, keys, both = problem.batch * problem.rows, problem.depth, size + value_size
+    lanes = row_lanes(size, value_size, width)
+    teams, in_flight = BLOCK_THREADS // lanes, 4 if max(size, value_size) <= lanes * width else 1
+    steps, lead = ceil_div(keys, in_flight * teams), 3 + code.lead_trips
+    each = both * (1 + code.right + (item == 2)) + lanes * (2 * _SOFTMAX_INSTRUCTIONS + code.left)
+    joining = value_size * (teams * _SOFTMAX_INSTRUCTIONS + code.finish)
+    return Work(
+        Unit.FP32,
+        blocks,
+        BLOCK_THREADS,
+        code.bytes,
+        2 * blocks * keys * both,
+        # Nothing is in flight while a step computes, which takes about as long as a trip.
+        round_trips=lead + steps * (1 + maximum(code.inner_trips, 1)),
+        traffic=blocks * (keys + 1) * both * item,
+        registers=80,
+        shared_bytes=4 * width * BLOCK_THREADS,
+        weights=code.weights,
+        lead_trips=lead,
+        issued=2 * blocks * (steps * in_flight * teams * each + joining),
+    )
+
+
+def row_lanes(size: int, value_size: int, width: int) -> int:
+    """The threads that share a key."""
+    return min(padded_head(max(size, value_size)) // width, 32)
+
+
+def _slot(unit: Unit, gpu: Target) -> int:
+    """The operations that could be issued in place of one thread's ordinary instruction."""
+    return max(round(2 * gpu.own_rate(unit) / gpu.rate(Unit.FP32)), 2)
+
+
+def _shared_reads(unit: Unit, tile: Tile) -> int:
+    """Elements for each step of the depth: the fewer, the more sums a thread or a warp has."""
+    if unit is Unit.FP32:
+        high, wide = (8 if side >= 128 else 4 for side in (tile.rows, tile.columns))
+    else:
+        high, wide = (64, 32) if tile.area > 8192 else (32, 32) if tile.area == 8192 else (32, 16)
+    return tile.area // high + tile.area // wide
