@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from onnxweave import tuning
     from onnxweave.cuda.driver import gpu_obstacle, local_gpu
     from onnxweave.emulator import emulate
+    from onnxweave.forecast.estimate import estimate
     from onnxweave.kernel import Kernel
     from onnxweave.model.load import check_model
     from onnxweave.model.save import check_outputs
@@ -32,6 +33,7 @@ __all__ = [
     "check_model",
     "check_outputs",
     "emulate",
+    "estimate",
     "gpu_obstacle",
     "local_gpu",
     "optimize",
@@ -53,6 +55,7 @@ _HOMES = {
     "check_model": "model.load",
     "check_outputs": "model.save",
     "emulate": "emulator",
+    "estimate": "forecast.estimate",
     "gpu_obstacle": "cuda.driver",
     "local_gpu": "cuda.driver",
     "optimize": "pipeline",

@@ -1,15 +1,28 @@
-"""Which nodes ORT's CUDA provider leaves on the CPU: those that compute on shapes alone."""
+"""Which nodes ORT's CUDA provider leaves on the CPU: those on shapes, and those that it lacks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 from typing import TypeVar
 
+from onnx_ir import DataType
+
 LARGEST_HOST_CONSTANT = 100  # Elements.
 
 # These read sizes on the host whatever they do on the device, so sizes do not draw them off it.
 _DEVICE_FILLS = frozenset({"ConstantOfShape", "Range", "Expand", "Tile"})
 _ONE_DATA_INPUT = frozenset({"Slice", "Reshape", "Pad", "Split", "Resize", "Trilu"})
+
+# As the launch counter shows for ORT 1.32. Rarer operators and types are not listed.
+_WITHOUT_CUDA_KERNEL = frozenset(
+    """Acos Acosh Asin Asinh Atan Atanh Celu ConvInteger Cosh DynamicQuantizeLinear Hardmax Mean
+    QLinearConv QLinearMatMul Sinh Tan com.microsoft.DynamicQuantizeMatMul
+    com.microsoft.MatMulIntegerToFloat""".split()  # noqa: SIM905
+)
+_TYPES_WITHOUT = frozenset(
+    {("Clip", DataType.INT32), ("MatMulInteger", DataType.UINT8)}
+    | {("com.microsoft.GroupQueryAttention", DataType.FLOAT)}
+)
 
 _Value = TypeVar("_Value")
 
@@ -25,4 +38,13 @@ def stays_on_host(
         op_type not in _DEVICE_FILLS
         and any(value in on_host for value in data)
         and all(value in on_host or is_small_constant(value) for value in inputs)
+    )
+
+
+def is_left_to_cpu(operator: str, dtype: DataType) -> bool:
+    """Whether the CUDA provider has no kernel for it. `dtype` is that of the first input."""
+    return (
+        operator in _WITHOUT_CUDA_KERNEL
+        or (operator, dtype) in _TYPES_WITHOUT
+        or operator.startswith(("ai.onnx.ml.", "com.microsoft.QLinear"))
     )

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import onnxweave
-from onnxweave.cli import models, ptx, tuning
+from onnxweave.cli import estimate, models, ptx, tuning
 from onnxweave.cli.terminal import run
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(models.app)
+app.add_typer(estimate.app)
 app.add_typer(ptx.app, name="ptx")
 app.add_typer(tuning.app, name="tuning")
 

@@ -1,25 +1,29 @@
 """Asks ORT's optimiser what it will make of a model: which nodes it absorbs, and what is left.
 
-It runs for the CPU provider, without that provider's own rewrites. The launches are counted from
-the resulting graph, so they are an estimate; benchmarks/launch_count measures them.
+It runs for the CPU provider, without that provider's own rewrites, and never sees large weights.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
+from onnx import helper
 
 from onnxweave.analysis.placement import LARGEST_HOST_CONSTANT, stays_on_host
 from onnxweave.errors import InvalidInput
+from onnxweave.forecast.halves import widen
+from onnxweave.forecast.operation import VIEWS
+from onnxweave.forecast.origins import Given, name_nodes
+from onnxweave.forecast.stand_ins import MARK, Call, StandIns
 from onnxweave.kernels.operators import OPERATORS
 from onnxweave.model import protos
-from onnxweave.model.precision import widened
 from onnxweave.model.workspace import Workspace, data_bytes
+from onnxweave.runtime.format import DOMAIN
 from onnxweave.runtime.ort import ort
 
 ORT_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft"})
@@ -31,7 +35,6 @@ _CPU_ONLY_REWRITES = (
     "DynamicQuantizeMatMulFusion",
     "QDQSelectorActionTransformer",
     "QDQS8ToU8Transformer",
-    "CastElimination",  # It would remove the casts that only our fp32 copy makes idle.
 )
 # A fused kernel does the work of these at no cost, so the planner gets the nodes first.
 _YIELDING_REWRITES = (
@@ -40,13 +43,19 @@ _YIELDING_REWRITES = (
     *("ConvAddFusion", "ConvMulFusion", "ConvBNFusion", "EmbedLayerNormFusion"),
     "AttentionFusion",  # It needs to see the norm before it. Our own rewrites find attention.
 )
-_VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout"})
-_BIAS_POSITIONS = {"Conv": 2, "ConvTranspose": 2, "Gemm": 2}  # The bias is a launch of its own.
-# Beyond this, ORT is shown the model without its matrices, and misses rewrites that change them.
+# Beyond this, ORT is not told that the large weights are constant, lest it rewrite gigabytes.
 _LARGEST_WEIGHTS = 1 << 29
-_MATRIX_BYTES = 1 << 18
-_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
-_GELU_CONSTANTS = (math.sqrt(2), math.sqrt(2 / math.pi), 0.044715)
+_LACKED = re.compile(r"(?:find an implementation for|No Op registered for) (\w+)")
+
+
+@dataclass(frozen=True)
+class Optimised:
+    """In fp32, and unsorted. The nodes that ORT was not shown are back in it."""
+
+    model: onnx.ModelProto
+    given: list[Given]
+    calls: Mapping[str, Call]
+    float_types: Mapping[str, ir.DataType]  # Those that the model declared, if any is a half.
 
 
 @dataclass(frozen=True)
@@ -59,29 +68,42 @@ class Survey:
 
 def estimate_launches(model: onnx.ModelProto, workspace: Workspace) -> int:
     """Each body of an If, Loop or Scan counts once."""
-    graph, foreign = _optimised(model, workspace, ())
+    graph = _optimised(model, workspace).model.graph
     graphs = list(protos.graphs_in(graph))
-    results = {output.name for scope in protos.graphs_in(model.graph) for output in scope.output}
+    results = {output.name for scope in graphs for output in scope.output}
     weights = (tensor for scope in graphs for tensor in scope.initializer)
     small = {t.name for t in weights if math.prod(t.dims) <= LARGEST_HOST_CONSTANT}
     on_host: set[str] = set()
-    launches = foreign
-    for node in _plain_nodes(graph):
+    launches = 0
+    for node in (node for node in _plain_nodes(graph) if not node.name.startswith(MARK)):
         inputs = list(filter(None, node.input))
         if node.op_type in ("Shape", "Size") or stays_on_host(
             node.op_type, inputs, on_host, small.__contains__
         ):
             on_host.update(node.output)
-        elif node.op_type not in _VIEWS or node.output[0] in results:  # An output is copied.
-            launches += 1 + (len(inputs) > _BIAS_POSITIONS.get(node.op_type, len(inputs)))
+        elif node.op_type not in VIEWS or node.output[0] in results:  # An output is copied.
+            launches += 1 + (len(inputs) > 2 and node.op_type in ("Conv", "ConvTranspose", "Gemm"))
     return launches
 
 
-def survey(model: onnx.ModelProto, workspace: Workspace) -> Survey:
+def optimise(model: onnx.ModelProto, workspace: Workspace, inline_calls: bool) -> Optimised:
+    """Operators that the CPU provider lacks are left as they are."""
+    lacked: set[str] = set()
+    while True:
+        try:
+            return _optimised(model, workspace, (), lacked, inline_calls)
+        except InvalidInput as error:
+            if not (found := _LACKED.search(str(error))) or found[1] in lacked:
+                raise
+            lacked.add(found[1])
+
+
+def survey(model: onnx.ModelProto, workspace: Workspace, known: Optimised | None = None) -> Survey:
+    """`known` saves a run of the optimiser. A forecast of the same model has it."""
     before = _plain_nodes(model.graph)
-    makers = _makers(_plain_nodes(_optimised(model, workspace, ())[0]))
+    makers = _makers(_plain_nodes((known or _optimised(model, workspace)).model.graph))
     kernels = {n.name: makers[o].output[0] for n in before for o in n.output if o in makers}
-    after = _plain_nodes(_optimised(model, workspace, _YIELDING_REWRITES)[0])
+    after = _plain_nodes(_optimised(model, workspace, _YIELDING_REWRITES).model.graph)
     names = {node.name for node in after}
     makers = _makers(after)
     absorbed = set()
@@ -121,27 +143,40 @@ def _plain_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 
 def _optimised(
-    model: onnx.ModelProto, workspace: Workspace, disabled: Iterable[str]
-) -> tuple[onnx.GraphProto, int]:
+    model: onnx.ModelProto,
+    workspace: Workspace,
+    disabled: Iterable[str] = (),
+    lacked: Collection[str] = (),
+    inline_calls: bool = False,
+) -> Optimised:
     model = protos.copy(model)
-    foreign = _cut_foreign_nodes(model)
-    _drop_large_weights(model.graph)
-    # The CPU provider wraps half-precision operators in casts, and then fuses none of them.
-    _unround_constants(model)
-    model = widened(model, workspace, _HALVES)
-    path = workspace.new_path()
+    given = name_nodes(model.graph)
+    is_large = sum(map(data_bytes, model.graph.initializer)) > _LARGEST_WEIGHTS
+    workspace.hollow_weights(model)
+    model, float_types = widen(model, workspace)
+    hidden = _hide_weights(model.graph, workspace) if is_large else {}
+    stand_ins = StandIns(model, _cutter(model, lacked, inline_calls))
+    # Casts that only the fp32 copy makes idle must stay.
+    result = _run(model, workspace, {*disabled, *["CastElimination"] * bool(float_types)})
+    workspace.hollow_weights(result)
+    protos.assign(result.graph.input, (v for v in result.graph.input if v.name not in hidden))
+    result.graph.initializer.extend(hidden.values())
+    calls = stand_ins.restore(result)
+    # A message keeps the memory of cleared fields for as long as it lives.
+    return Optimised(type(result).FromString(result.SerializeToString()), given, calls, float_types)
+
+
+def _run(model: onnx.ModelProto, workspace: Workspace, disabled: Iterable[str]) -> onnx.ModelProto:
+    source, path = workspace.write(model), workspace.new_path()
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(path)
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry(
-        "session.optimized_model_external_initializers_file_name", "probe"
-    )
     try:
         ort.InferenceSession(
-            str(workspace.write(model)),
+            str(source),
             options,
             ["CPUExecutionProvider"],
             enable_fallback=False,
@@ -149,48 +184,33 @@ def _optimised(
         )
     except Exception as error:  # ORT's errors share no narrower base.
         raise InvalidInput(f"ONNX Runtime refuses the model: {workspace.tidy(error)}") from None
-    return onnx.load(path, load_external_data=False).graph, foreign
+    result = onnx.load(path, load_external_data=False)
+    path.unlink()
+    return result
 
 
-def _cut_foreign_nodes(model: onnx.ModelProto) -> int:
-    """What they read becomes an output and what they make an input: no rewrite crosses them."""
-    graph, foreign = model.graph, foreign_nodes(model)
-    declared = {value.name: value for value in (*graph.value_info, *graph.output)}
-    computed = {name for node in graph.node for name in node.output}
-    read = {name: None for node in foreign for name in protos.names_read(node) if name in computed}
-    made = [name for node in foreign for name in node.output if name]
-    for name in made:
-        unknown = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
-        graph.input.append(
-            declared[name] if name in declared and declared[name].HasField("type") else unknown
-        )
-    for name in (*made, *(output.name for output in graph.output)):
-        read.pop(name, None)
-    graph.output.extend(map(helper.make_empty_tensor_value_info, read))
-    gone = {node.name for node in foreign}
-    protos.assign(graph.node, (node for node in graph.node if node.name not in gone))
-    del model.functions[:]
-    return len(foreign)
+def _cutter(
+    model: onnx.ModelProto, lacked: Collection[str], inline_calls: bool
+) -> Callable[[onnx.NodeProto], bool]:
+    """Tells the nodes that ORT is not shown. It inlines the calls of any other function."""
+    shown = {(f.domain, f.name): f for f in model.functions if inline_calls or f.domain != DOMAIN}
+
+    def is_cut(node: onnx.NodeProto) -> bool:
+        is_known = node.domain in ORT_DOMAINS or (node.domain, node.op_type) in shown
+        return node.op_type in lacked or not is_known
+
+    while holders := [key for key, function in shown.items() if any(map(is_cut, function.node))]:
+        shown = {key: function for key, function in shown.items() if key not in holders}
+    return is_cut
 
 
-def _unround_constants(model: onnx.ModelProto) -> None:
-    """ORT knows a GELU by its constants, to the precision of their type."""
-    for tensor in protos.all_tensors(model):
-        if tensor.data_type in _HALVES and math.prod(tensor.dims) == 1:
-            array = numpy_helper.to_array(tensor)
-            for exact in (c for c in _GELU_CONSTANTS if np.asarray(c, array.dtype) == array):
-                wide = np.full(array.shape, exact, np.float32)
-                tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
-
-
-def _drop_large_weights(graph: onnx.GraphProto) -> None:
-    if sum(map(data_bytes, graph.initializer)) > _LARGEST_WEIGHTS:
-        inputs = {value.name for value in graph.input}
-        for tensor in graph.initializer:
-            if data_bytes(tensor) > _MATRIX_BYTES and tensor.name not in inputs:
-                graph.input.append(
-                    helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-                )
-        protos.assign(
-            graph.initializer, (t for t in graph.initializer if data_bytes(t) <= _MATRIX_BYTES)
-        )
+def _hide_weights(graph: onnx.GraphProto, workspace: Workspace) -> dict[str, onnx.TensorProto]:
+    inputs = {value.name for value in graph.input}
+    hidden = {
+        t.name: t for t in graph.initializer if workspace.is_hollow(t) and t.name not in inputs
+    }
+    graph.input.extend(
+        helper.make_tensor_value_info(n, t.data_type, t.dims) for n, t in hidden.items()
+    )
+    protos.assign(graph.initializer, (t for t in graph.initializer if t.name not in hidden))
+    return hidden

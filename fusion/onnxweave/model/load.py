@@ -54,11 +54,15 @@ def check_model(
         raise InvalidInput(f"{path} nests subgraphs {depth} deep, over the limit of {max_depth}")
 
 
-def load(path: Path, workspace: Workspace) -> Loaded:
+def load(path: Path, workspace: Workspace, hollow: bool = False) -> Loaded:
+    """With `hollow`, large weights are not copied, and become zeros."""
     loaded = _read(path)
     with _naming_damage(path):
+        if hollow:
+            workspace.hollow_weights(loaded.proto)
         for tensor in protos.all_tensors(loaded.proto):
-            workspace.adopt(tensor, path.parent)
+            if not (hollow and workspace.is_hollow(tensor)):
+                workspace.adopt(tensor, path.parent)
     # A message keeps the memory of cleared fields for as long as it lives.
     return Loaded(onnx.load_model_from_string(loaded.proto.SerializeToString()), loaded.data_files)
 

@@ -21,6 +21,10 @@ from onnxweave.supervisor import temporary_folder
 INLINE_BYTES = 4096
 _CHUNK_BYTES = 1 << 24
 _WEIGHTS = "weights"
+_ZEROS = "onnxweave-zeros"  # A sparse file.
+_MATRIX_BYTES = 1 << 18
+# Large tensors of these may be masks or positions, whose values decide what ORT makes of a graph.
+_MEANINGFUL = (onnx.TensorProto.BOOL, onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
 class Workspace:
@@ -42,6 +46,20 @@ class Workspace:
                 tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
             )
             append_external(tensor, [data], self.folder / _WEIGHTS)
+
+    def hollow_weights(self, proto: onnx.ModelProto) -> None:
+        """For a model that will not run: its large weights become zeros, which take no room."""
+        for tensor in protos.all_tensors(proto):
+            if data_bytes(tensor) > _MATRIX_BYTES and tensor.data_type not in _MEANINGFUL:
+                self.hollow(tensor)
+
+    def hollow(self, tensor: onnx.TensorProto) -> None:
+        with (self.folder / _ZEROS).open("ab") as file:
+            file.truncate(max(file.tell(), data_bytes(tensor)))
+        _point_to(tensor, _ZEROS, 0, data_bytes(tensor))
+
+    def is_hollow(self, tensor: onnx.TensorProto) -> bool:
+        return external_path(tensor, self.folder) == self.folder / _ZEROS
 
     def deserialize(self, proto: onnx.ModelProto) -> ir.Model:
         model = ir.serde.deserialize_model(proto)
@@ -107,10 +125,13 @@ def append_external(tensor: onnx.TensorProto, chunks: Iterable[bytes], path: Pat
         file.write(bytes(-file.tell() % 4096))  # ORT maps a tensor only from the start of a page.
         offset = file.tell()
         file.writelines(chunks)
-        entries = {"location": path.name, "offset": offset, "length": file.tell() - offset}
+        _point_to(tensor, path.name, offset, file.tell() - offset)
+
+
+def _point_to(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
     _clear_data(tensor)
     tensor.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in entries.items():
+    for key, value in {"location": location, "offset": offset, "length": length}.items():
         tensor.external_data.add(key=key, value=str(value))
 
 

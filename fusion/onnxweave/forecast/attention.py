@@ -1,0 +1,205 @@
+"""The launches of ORT's attention operators, as the launch counter shows them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxweave.cost.gpus import Target
+from onnxweave.cost.launch import Time
+from onnxweave.cost.libraries import attention_time, stream_time
+from onnxweave.cuda.targets import capability
+from onnxweave.forecast.operation import Operation, Tensor
+from onnxweave.forecast.products import Product
+from onnxweave.forecast.rows import softmax_time
+
+_EXPANDED_OPSET = 25  # From it on ORT has no kernel for ONNX's Attention, and expands it.
+_SMALL_EXPANDED_NODES = 16  # What that leaves, beside the products and the passes over the scores.
+_SHORTEST_FUSED_FP32 = 256
+_QUERIES_OF_A_BLOCK = 64
+_KEYS_OF_A_SPLIT = 256
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+class Heads(NamedTuple):
+    x: Tensor  # For its type.
+    batch: int
+    heads: int
+    kv_heads: int
+    size: int
+    queries: int
+    new_keys: int
+    past_keys: int = 0
+    projection: Product = Product(0, 0, 0, 0)  # The one that makes Q, K and V, if it is inside.
+
+    @property
+    def keys(self) -> int:
+        return self.past_keys + self.new_keys
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.heads * self.queries
+
+    @property
+    def operations(self) -> int:
+        return 4 * self.rows * self.keys * self.size + self.projection.operations
+
+
+class _Launches:
+    """The parts that the operators are made of."""
+
+    def __init__(self, op: Operation, heads: Heads, target: Target) -> None:
+        self._op, self._heads, self._target = op, heads, target
+        generation, self._is_half = capability(target.arch), heads.x.dtype in _HALVES
+        self._has_cudnn = self._is_half and generation in range(90, 120)
+        self._has_flash = self._is_half and generation >= 80
+        width = heads.batch * heads.kv_heads * heads.size
+        self._tiny = self._copy(0)
+        self._query = self._copy(heads.rows * heads.size)
+        self._new = self._copy(width * heads.new_keys)
+        self._cache = self._copy(width * heads.keys)
+        self._blocks = heads.batch * heads.heads * math.ceil(heads.queries / _QUERIES_OF_A_BLOCK)
+
+    def multi_head(self) -> list[Time]:
+        op, new = self._op, [self._new] * 2 * (len(self._op.shape(1)) == 3)
+        cached = [self._cache] * 2 if op.input(6) else []
+        if (fused := self._contrib_kernel(op.input(4), op.input(5))) is None:
+            return [self._query, *new, *cached, *self._unfused(), self._query]
+        before = [self._query, *new] if op.input(3) else new if any(op.outputs[1:]) else []
+        return [*before, *cached, *fused]
+
+    def projecting(self) -> list[Time]:
+        op, heads = self._op, self._heads
+        before = [
+            heads.projection.time(heads.x.unit, self._target),
+            self._copy(3 * heads.rows * heads.size),
+            *[self._cache] * bool(op.input(4)),
+        ]
+        fused = None if op.input(4) else self._contrib_kernel(op.input(3), op.input(5))
+        return before + (fused or [*self._unfused(), self._query])
+
+    def grouped(self) -> list[Time]:
+        """Past and present do not share a buffer, so each present is cleared and then filled."""
+        heads = self._heads
+        cleared = self._copy(heads.batch * heads.kv_heads * heads.size * heads.keys // 2)
+        cache = [cleared, *[self._cache] * bool(heads.past_keys)] * 2
+        if self._has_cudnn:
+            kernel = [*[self._tiny] * bool(heads.past_keys), self._fused()]
+        elif self._has_flash:
+            kernel = [self._tiny] * 2 * (len(self._flash()) > 1) + self._flash()
+        else:
+            kernel = [self._unsplit()]
+        return [self._tiny, *cache, self._copy(self._op.x.count), *kernel]
+
+    def standard(self) -> list[Time]:
+        op, heads, mask = self._op, self._heads, self._op.input(3)
+        if op.opset >= _EXPANDED_OPSET:
+            scores = self._copy(heads.rows * heads.keys)
+            around = [self._query, self._cache, self._cache, scores]
+            return [self._tiny] * _SMALL_EXPANDED_NODES + around + self._unfused()
+        has_heads, has_flash = len(op.x.shape) == 4, self._has_flash and mask is None
+        before = [self._tiny, *[self._new] * 2 * has_heads, self._cache] if op.input(4) else []
+        if mask and mask.dtype == ir.DataType.BOOL:
+            before.append(self._copy(mask.count))
+        if heads.size % 8 or (heads.heads != heads.kv_heads and not self._is_half):
+            turned = [self._query] * (not has_heads)
+            return [*turned, *before, *self._unfused(), *turned]
+        kernel = [*[self._tiny] * bool(op.input(4)), *self._flash()] if has_flash else []
+        turned = [self._query] * has_heads
+        after = [self._tiny] * bool(mask)  # It clears the rows that see no key.
+        return [*turned, *before, *(kernel or [self._unsplit()]), *after, *turned]
+
+    def _contrib_kernel(self, mask: Tensor | None, bias: Tensor | None) -> list[Time] | None:
+        """The fused kernel that takes them, if any does."""
+        heads = self._heads
+        if heads.size % 8:
+            return None
+        if mask:  # Only as a length for each sequence.
+            return [self._tiny, self._fused()] if self._has_cudnn and len(mask.shape) == 1 else None
+        if self._has_cudnn:
+            return [self._fused()]
+        if self._has_flash and not bias:
+            return self._flash()
+        is_long = self._is_half or max(heads.queries, heads.new_keys) >= _SHORTEST_FUSED_FP32
+        is_aligned = not bias or heads.queries % heads.x.bytes_of(4) == 0
+        return [self._unsplit()] if is_long and is_aligned else None
+
+    def _fused(self) -> Time:
+        heads = self._heads
+        return attention_time(*heads[1:6], heads.keys, heads.x.unit, self._target)
+
+    def _flash(self) -> list[Time]:
+        """With few blocks it splits long keys, and a second kernel joins the parts."""
+        splits = self._heads.keys > _KEYS_OF_A_SPLIT and self._blocks < self._target.multiprocessors
+        return [self._fused(), *[self._query] * splits]
+
+    def _unsplit(self) -> Time:
+        """CUTLASS's kernel, in which a block reads all the keys of its head."""
+        heads = self._heads
+        moved = heads.x.bytes_of(2 * heads.batch * heads.heads * heads.keys * heads.size)
+        if self._blocks >= self._target.multiprocessors:
+            return self._fused()
+        reading = stream_time(moved, self._target, blocks=self._blocks)
+        return max(self._fused(), reading, key=lambda time: time.microseconds)
+
+    def _unfused(self) -> list[Time]:
+        heads, count = self._heads, self._heads.batch * self._heads.heads
+        return [
+            Product(count, heads.queries, heads.keys, heads.size).time(heads.x.unit, self._target),
+            softmax_time(heads.x, heads.rows, heads.keys, self._target),
+            Product(count, heads.queries, heads.size, heads.keys).time(heads.x.unit, self._target),
+        ]
+
+    def _copy(self, count: int) -> Time:
+        return stream_time(2 * self._heads.x.bytes_of(count), self._target)
+
+
+def _past(op: Operation, position: int) -> int:
+    return op.shape(position)[-2] if op.input(position) else 0
+
+
+def _multi_head(op: Operation) -> Heads:
+    (batch, queries, width), count, key = op.y.shape, op.get("num_heads"), op.shape(1)
+    keys = key[2 if len(key) == 4 else 1] if key else queries
+    return Heads(op.x, batch, count, count, width // count, queries, keys, _past(op, 6))
+
+
+def _projecting(op: Operation) -> Heads:
+    (batch, queries, width), count, (depth, columns) = op.y.shape, op.get("num_heads"), op.shape(1)
+    product = Product(1, batch * queries, columns, depth)
+    return Heads(op.x, batch, count, count, width // count, queries, queries, _past(op, 4), product)
+
+
+def _grouped(op: Operation) -> Heads:
+    (batch, queries, width), count = op.y.shape, op.get("num_heads")
+    shared = op.get("kv_num_heads")
+    return Heads(op.x, batch, count, shared, width // count, queries, queries, _past(op, 3))
+
+
+def _standard(op: Operation) -> Heads:
+    query, key = op.shape(0), op.shape(1)
+    if len(query) == 4:
+        count, shared, size = query[1], key[1], query[3]
+    else:
+        count, shared = op.get("q_num_heads"), op.get("kv_num_heads")
+        size = query[2] // count
+    return Heads(op.x, query[0], count, shared, size, query[-2], key[-2], _past(op, 4))
+
+
+class Rule(NamedTuple):
+    product: Callable[[Operation], Heads]
+    launches: Callable[[_Launches], list[Time]]
+
+    def times(self, op: Operation, target: Target) -> list[Time]:
+        return self.launches(_Launches(op, self.product(op), target))
+
+
+RULES: Mapping[str, Rule] = {
+    "Attention": Rule(_standard, _Launches.standard),
+    "com.microsoft.Attention": Rule(_projecting, _Launches.projecting),
+    "com.microsoft.GroupQueryAttention": Rule(_grouped, _Launches.grouped),
+    "com.microsoft.MultiHeadAttention": Rule(_multi_head, _Launches.multi_head),
+}

@@ -1,0 +1,103 @@
+"""The estimated time of a model file, as one JSON document. docs/estimate.md describes it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, TypedDict
+
+import onnx
+import onnx_ir as ir
+
+from onnxweave.cost.gpus import Target
+from onnxweave.forecast.timeline import Forecast, Step
+from onnxweave.model.input_shapes import Shapes, resolve_inputs
+from onnxweave.model.load import load
+from onnxweave.model.workspace import temporary_workspace
+from onnxweave.options import Options
+
+_MOST_NAMES = 3  # In a note.
+
+
+class Launch(TypedDict):
+    nodes: list[str]
+    operator: str
+    microseconds: float
+    bound: str  # "launch", "memory", "arithmetic" or "latency".
+    on_cpu: bool
+
+
+class Case(TypedDict):
+    shapes: dict[str, list[int]]
+    microseconds: float
+    floor_microseconds: float
+    launches: list[Launch]
+
+
+class Estimate(Case):
+    """Its own figures are those of the first case."""
+
+    model: str
+    target: str
+    basis: str
+    cases: list[Case]
+    notes: list[str]
+
+
+def estimate(model: str | os.PathLike[str], **options: Any) -> Estimate:
+    """How long one run of `model`, fused or not, would take on a GPU. Nothing is run.
+
+    Of the `Options`, those that choose the GPU and the sizes apply: `target`, `dims` and `shapes`.
+    """
+    chosen = Options.from_keywords(options)
+    target = chosen.targets[0]
+    with temporary_workspace() as workspace:
+        proto = load(Path(model), workspace, hollow=True).proto
+        sizes = resolve_inputs(_inputs_only(proto), chosen).cases
+        forecast = Forecast(proto, sizes[0], workspace)
+        cases = [_case(forecast, shapes, target) for shapes in sizes]
+    on_cpu = [launch["nodes"][-1] for launch in cases[0]["launches"] if launch["on_cpu"]]
+    doubts = (
+        ("ONNX Runtime runs some nodes on the CPU, and only their copies are counted", on_cpu),
+        ("some results have no known shape, so their time may be far too low", forecast.shapeless),
+    )
+    return {
+        "model": Path(model).name,
+        "target": target.name,
+        "basis": "estimated",
+        **cases[0],
+        "cases": cases,
+        "notes": [f"{doubt}: {_some(names)}" for doubt, names in doubts if names],
+    }
+
+
+def _inputs_only(model: onnx.ModelProto) -> ir.Graph:
+    """Without those that have a default."""
+    defaults = {tensor.name for tensor in model.graph.initializer}
+    fed = [value for value in model.graph.input if value.name not in defaults]
+    return ir.serde.deserialize_graph(onnx.GraphProto(input=fed))
+
+
+def _case(forecast: Forecast, shapes: Shapes, target: Target) -> Case:
+    launches = list(map(_launch, forecast.steps(shapes, target)))
+    return {
+        "shapes": {name: list(shape) for name, shape in shapes.items()},
+        "microseconds": sum(launch["microseconds"] for launch in launches),
+        "floor_microseconds": forecast.floor(shapes, target),
+        "launches": launches,
+    }
+
+
+def _launch(step: Step) -> Launch:
+    return {
+        "nodes": list(step.nodes),
+        "operator": step.operator,
+        "microseconds": step.time.microseconds,
+        "bound": step.time.bound,
+        "on_cpu": step.on_cpu,
+    }
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
