@@ -10,22 +10,30 @@ from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 from tests.runtime.helpers import (
     N,
+    cache_plan,
+    check_cache,
+    choice_plan,
     expected_sum,
     fused_model,
     shared_memory_plan,
+    store,
     sum_feeds,
     sum_plan,
+    tally_plan,
     values_plan,
 )
 
 
 def on_cuda(plan, device="cuda", **provider_options):
+    return open_on_cuda(fused_model(plan), device, **provider_options)
+
+
+def open_on_cuda(model, device="cuda", **provider_options):
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    model = fused_model(plan).SerializeToString()
     session = onnxweave.session(
-        model, device, sess_options=options, provider_options=provider_options
+        model.SerializeToString(), device, sess_options=options, provider_options=provider_options
     )
     assert session.get_providers()[0] == CUDA_PROVIDER
     return session
@@ -88,7 +96,33 @@ def wrong_shapes_fail_without_leaving_the_provider():
     np.testing.assert_array_equal(session.run(None, feeds)[0], expected_sum(feeds))
 
 
+def the_sessions_use_tf32_chooses_the_variant():
+    plan = choice_plan(store(1, needs_tf32=True), store(0))
+    assert on_cuda(plan).run(None, {})[0] == 1
+    assert on_cuda(plan, use_tf32="0").run(None, {})[0] == 0
+    with pytest.raises(Exception, match="the session has use_tf32=0"):
+        on_cuda(choice_plan(store(1, needs_tf32=True)), use_tf32="0").run(None, {})
+
+
+def an_output_in_its_inputs_buffer_is_not_copied():
+    check_cache(on_cuda(cache_plan()), "cuda")
+
+
+def concurrent_runs_have_counters_of_their_own():
+    session = on_cuda(tally_plan())
+
+    def run(size):
+        for _ in range(10):
+            assert session.run(None, {"in0": np.ones(size, np.float32)})[0] == size
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, [1, 65, 1000, 4099]))
+
+
 CASES = (
+    the_sessions_use_tf32_chooses_the_variant,
+    an_output_in_its_inputs_buffer_is_not_copied,
+    concurrent_runs_have_counters_of_their_own,
     steps_share_scratch,
     unaligned_pointers_take_the_general_variant,
     eight_concurrent_runs_of_different_shapes,

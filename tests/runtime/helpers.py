@@ -32,6 +32,10 @@ def ptx():
     return compile_ptx(Path(__file__).with_name("kernels.cu").read_text())
 
 
+def ptx_for(capability):
+    return ptx().replace(".target sm_75", f".target sm_{capability}")
+
+
 @cache
 def code(*architectures):
     return pack_code(ptx(), [assemble(ptx(), arch) for arch in architectures])
@@ -79,12 +83,52 @@ def shared_memory_plan():
     return LaunchPlan((Tensor(FLOAT, (N,)),), (Tensor(FLOAT, (N,)),), only((launch,)))
 
 
+def store(value, at=0, **fields):
+    """A launch that puts `value` into out0."""
+    return Launch("store", ONE, ONE, (OUT, Scalar(at, 32), Scalar(value, 64)), **fields)
+
+
+def choice_plan(*variants):
+    """out0 has one element, which the first of these launches of `store` that applies sets."""
+    return LaunchPlan((), (Tensor(UINT64, (1,)),), only(variants))
+
+
+def tally_plan(entry="tally"):
+    """out0 = the sum of in0, which the last block to finish adds up."""
+    blocks, counter = ceil_div(N, 64), Pointer("counter", 1)
+    launch = over(N, entry, X, Pointer("scratch", 0), OUT, Scalar(N, 32), counter)
+    branches = only((launch,), scratch_bytes=(4 * blocks,))
+    return LaunchPlan((Tensor(FLOAT, (N,)),), (Tensor(FLOAT, ()),), branches, counters=2)
+
+
+def cache_plan():
+    """out0 = in0 with 7 at the front. out1 is 1 if in0 had to be copied."""
+    flag = Pointer("output", 1)
+    copy = over(N, "copy", X, OUT, Scalar(N, 32), flag)
+    in_place = over(1, "put", flag, Scalar(0, 32), shares=((0, 0),))
+    steps = (in_place, copy), (over(1, "put", OUT, Scalar(7, 32)),)
+    return LaunchPlan(
+        (Tensor(INT32, (N,)),), (Tensor(INT32, (N,)), Tensor(INT32, ())), only(*steps)
+    )
+
+
+def check_cache(session, device):
+    for is_shared in (False, True):
+        past, present = (
+            ort.OrtValue.ortvalue_from_numpy(np.int32([1, 2, 3]), device) for _ in "ab"
+        )
+        binding = session.io_binding()
+        binding.bind_ortvalue_input("in0", past)
+        binding.bind_ortvalue_output("out0", past if is_shared else present)
+        binding.bind_output("out1", device)
+        session.run_with_iobinding(binding)
+        cache, copied = binding.copy_outputs_to_cpu()
+        assert (cache.tolist(), copied) == ([7, 2, 3], not is_shared)
+
+
 def values_plan(sizes, dims, **fields):
     """A plan without tensor inputs, whose output lists the 64 bits of each of `sizes`."""
-    steps = tuple(
-        (Launch("store", ONE, ONE, (OUT, Scalar(index, 32), Scalar(size, 64))),)
-        for index, size in enumerate(sizes)
-    )
+    steps = [(store(size, index),) for index, size in enumerate(sizes)]
     return LaunchPlan(
         (), (Tensor(UINT64, (len(steps),)),), only(*steps), dims=tuple(dims), **fields
     )

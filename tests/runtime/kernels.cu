@@ -39,3 +39,39 @@ extern "C" __global__ void store(unsigned long long* out, unsigned at, unsigned 
 extern "C" __global__ void store32(unsigned long long* out, unsigned at, unsigned value) {
   out[at] = value;
 }
+
+extern "C" __global__ void put(int* out, int value) {
+  if (position() == 0) *out = value;
+}
+
+extern "C" __global__ void copy(const int* in, int* out, unsigned n, int* copied) {
+  unsigned i = position();
+  if (i < n) out[i] = in[i];
+  if (i == 0) *copied = 1;
+}
+
+// Whether this thread belongs to the last block to finish, and has added up all the blocks' sums.
+__device__ bool add_up(const float* in, volatile float* sums, float* out, unsigned n,
+                       unsigned* finished) {
+  if (threadIdx.x) return false;
+  float sum = 0;
+  for (unsigned i = position(); i < min(n, position() + blockDim.x); ++i) sum += in[i];
+  sums[blockIdx.x] = sum;
+  __threadfence();
+  if (atomicAdd(finished, 1) != gridDim.x - 1) return false;
+  __threadfence();
+  sum = 0;
+  for (unsigned block = 0; block < gridDim.x; ++block) sum += sums[block];
+  *out = sum;
+  return true;
+}
+
+extern "C" __global__ void tally(const float* in, float* sums, float* out, unsigned n,
+                                 unsigned* finished) {
+  if (add_up(in, sums, out, n, finished)) atomicExch(finished, 0);
+}
+
+extern "C" __global__ void careless_tally(const float* in, float* sums, float* out, unsigned n,
+                                          unsigned* finished) {
+  add_up(in, sums, out, n, finished);
+}

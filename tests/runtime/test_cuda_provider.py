@@ -16,7 +16,12 @@ from benchmarks.launch_count.standins import attach_emulator, environment
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 from tests.runtime.cuda_cases import CASES
-from tests.runtime.standin_cases import images_loaded
+from tests.runtime.operator_models import EXAMPLES
+from tests.runtime.standin_cases import (
+    LOGGED_CASES,
+    images_loaded,
+    operator_launches_what_its_node_does,
+)
 
 pytestmark = pytest.mark.skipif(
     CUDA_PROVIDER not in ort.get_available_providers(), reason="needs onnxruntime-gpu"
@@ -35,6 +40,16 @@ def in_child():
 @pytest.mark.parametrize("case", CASES)
 def test_by_value(in_child, case):
     in_child(case)
+
+
+@pytest.mark.parametrize("case", LOGGED_CASES)
+def test_by_what_is_launched(in_child, case):
+    in_child(case)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_operator_step_launches_what_its_node_does(in_child, name):
+    in_child(operator_launches_what_its_node_does, name)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import onnxweave
-from onnxweave.runtime.format import MAX_FUNCTIONS
-from onnxweave.runtime.plan import Check, Launch, LaunchPlan, Scalar, Tensor
+from onnxweave.runtime.format import MAX_FUNCTIONS, pack_code
+from onnxweave.runtime.plan import Branch, Check, Launch, LaunchPlan, Scalar, Tensor
 from onnxweave.sizes import less
 from tests.runtime.helpers import (
     FLOAT,
@@ -17,14 +17,22 @@ from tests.runtime.helpers import (
     OUT,
     N,
     X,
+    cache_plan,
+    check_cache,
+    choice_plan,
+    code,
     emulated,
     expected_sum,
     fused_model,
     only,
     over,
+    ptx,
+    ptx_for,
     shared_memory_plan,
+    store,
     sum_feeds,
     sum_plan,
+    tally_plan,
     values_plan,
 )
 
@@ -153,6 +161,41 @@ def test_dynamic_shared_memory_grows_past_the_default_limit():
     for size in (100, 15_000, 10, 15_000):
         x = np.arange(size, dtype=np.float32)
         np.testing.assert_array_equal(session.run(None, {"in0": x})[0], x[::-1])
+
+
+def test_a_run_takes_the_first_branch_in_which_every_step_has_a_variant():
+    both = (store(1),), (store(2, condition=less(N, 5)),)
+    branches = Branch(less(N, 2), ((store(0),),)), Branch(1, both), Branch(N - 9, ((store(3),),))
+    session = emulated(fused_model(replace(values_plan([0], [N]), branches=branches)))
+    assert [session.run(None, dims(n))[0] for n in (1, 4, 5)] == [0, 2, 3]
+    with pytest.raises(Exception, match="no variant of the fused kernel fits"):
+        session.run(None, dims(9))
+
+
+def test_a_variant_with_more_shared_memory_than_the_gpu_has_is_passed_over():
+    plan = choice_plan(store(1, shared_bytes=300_000), store(2, shared_bytes=100_000))
+    assert emulated(fused_model(plan)).run(None, {})[0] == 2
+
+
+def test_the_newest_ptx_that_the_gpu_takes_decides_which_kernels_exist():
+    absent = Launch("absent", ONE, ONE, (), capability=100)
+    plan = choice_plan(absent, store(90, capability=90), store(80, capability=80), store(75))
+    for targets, taken in [((), 75), ((80,), 80), ((100, 90, 80), 90)]:
+        packed = pack_code(ptx(), [], list(map(ptx_for, targets)))
+        assert emulated(fused_model(plan, packed)).run(None, {})[0] == taken
+    with pytest.raises(Exception, match="needs a newer GPU"):
+        emulated(fused_model(choice_plan(absent), code())).run(None, {})
+
+
+def test_an_output_in_its_inputs_buffer_is_not_copied():
+    check_cache(emulated(fused_model(cache_plan())), "cpu")
+
+
+def test_counters_start_at_zero_and_must_be_left_there():
+    feeds = {"in0": np.ones(200, np.float32)}
+    assert emulated(fused_model(tally_plan())).run(None, feeds)[0] == 200
+    with pytest.raises(Exception, match="left counter 1 at 4, not 0"):
+        emulated(fused_model(tally_plan("careless_tally"))).run(None, feeds)
 
 
 def test_call_inside_a_branch_finds_its_code_in_the_outer_graph():

@@ -142,10 +142,11 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, in
   return answer<CUresult>(blocks, 2);
 }
 
-CUresult cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
-                        unsigned by, unsigned bz, unsigned shared_bytes, CUstream stream,
-                        void** arguments, void** extra) {
-  auto result = launch<CUresult>(__func__, kernel, {gx, gy, gz}, {bx, by, bz}, shared_bytes, stream);
+static CUresult launch_and_emulate(const char* name, CUfunction kernel, unsigned gx, unsigned gy,
+                                   unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                                   unsigned shared_bytes, CUstream stream, void** arguments,
+                                   void** extra) {
+  auto result = launch<CUresult>(name, kernel, {gx, gy, gz}, {bx, by, bz}, shared_bytes, stream);
   if (result || !emulator.attached()) return result;
   return enqueue<CUresult>(stream, [=, copies = copied_arguments(kernel, arguments)]() mutable {
     if (emulator.paused) return CUDA_SUCCESS;
@@ -156,15 +157,30 @@ CUresult cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz
   });
 }
 
+CUresult cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                        unsigned by, unsigned bz, unsigned shared_bytes, CUstream stream,
+                        void** arguments, void** extra) {
+  return launch_and_emulate(__func__, kernel, gx, gy, gz, bx, by, bz, shared_bytes, stream,
+                            arguments, extra);
+}
+
 CUresult cuLaunchCooperativeKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz,
                                    unsigned bx, unsigned by, unsigned bz, unsigned shared_bytes,
                                    CUstream stream, void**) {
   return launch<CUresult>(__func__, kernel, {gx, gy, gz}, {bx, by, bz}, shared_bytes, stream);
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction kernel, void**, void**) {
-  return launch<CUresult>(__func__, kernel, {c->gridDimX, c->gridDimY, c->gridDimZ},
-                          {c->blockDimX, c->blockDimY, c->blockDimZ}, c->sharedMemBytes, c->hStream);
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction kernel, void** arguments,
+                          void** extra) {
+  for (const CUlaunchAttribute* a = c->attrs; a < c->attrs + c->numAttrs; ++a) {
+    if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+        a->value.programmaticStreamSerializationAllowed) {
+      record("programmatic", c->hStream);
+    }
+  }
+  return launch_and_emulate(__func__, kernel, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX,
+                            c->blockDimY, c->blockDimZ, c->sharedMemBytes, c->hStream, arguments,
+                            extra);
 }
 
 // ---- Memory ----

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 import zlib
 from collections.abc import Sequence
@@ -22,13 +23,14 @@ MAX_FUNCTIONS = 1024  # The names that the library registers.
 
 _MAGIC = b"ONNXWEAV"
 _HEADER = struct.Struct("<8sQ")  # The magic, and the number of images.
-_IMAGE = struct.Struct("<3Q")  # Compute capability (0 for the PTX), offset, size.
+_IMAGE = struct.Struct("<3Q")  # Compute capability (0 for the first PTX), offset, size.
 _ALIGNMENT = 16
+_TARGET = re.compile(r"^\.target sm_(\d+)", re.M)
 
 
 class Code(NamedTuple):
     ptx: str
-    cubins: dict[str, bytes]  # By architecture.
+    cubins: dict[str, bytes]  # By architecture. PTX for one that has no cubin.
 
 
 def function_name(number: int) -> str:
@@ -37,9 +39,13 @@ def function_name(number: int) -> str:
     return f"Fused_{number}"
 
 
-def pack_code(ptx: str, cubins: Sequence[Cubin]) -> bytes:
-    """The contents of a call's `code` input."""
-    images = [(0, ptx.encode()), *((capability(cubin.arch), cubin.image) for cubin in cubins)]
+def pack_code(ptx: str, cubins: Sequence[Cubin], other_ptx: Sequence[str] = ()) -> bytes:
+    """The contents of a call's `code` input. `other_ptx` is for other targets than `ptx`'s."""
+    images = [
+        (0, ptx.encode()),
+        *((int(_TARGET.findall(text)[0]), text.encode()) for text in other_ptx),
+        *((capability(cubin.arch), cubin.image) for cubin in cubins),
+    ]
     code = bytearray(_HEADER.pack(_MAGIC, len(images)) + bytes(_IMAGE.size * len(images)))
     for index, (target, image) in enumerate(images):
         code += bytes(-len(code) % _ALIGNMENT)

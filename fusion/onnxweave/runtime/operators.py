@@ -10,9 +10,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import onnx
 from onnx import AttributeProto, TensorProto, helper
 
 from onnxweave.errors import Error
@@ -89,7 +88,10 @@ def completed(step: Invoke) -> Invoke:
     return replace(
         step,
         version=schema.version,
-        attributes={**schema.defaults, **step.attributes},
+        attributes={
+            name: _as_floats(value) if name in schema.floats else value
+            for name, value in {**schema.defaults, **step.attributes}.items()
+        },
         inputs=_without_trailing_gaps(step.inputs),
         outputs=outputs,
     )
@@ -104,6 +106,11 @@ def type_constraints(step: Invoke) -> list[tuple[str, int]]:
     return [(name, types.get(number, types[0])) for name, number in constraints]
 
 
+def _as_floats(value: Attribute) -> Attribute:
+    """A kernel takes its default in place of an attribute of the wrong type."""
+    return tuple(map(float, value)) if isinstance(value, tuple) else float(value)
+
+
 def _without_trailing_gaps(items: tuple[_Item | None, ...]) -> tuple[_Item | None, ...]:
     return items[: max((n + 1 for n, item in enumerate(items) if item), default=0)]
 
@@ -112,28 +119,29 @@ def _without_trailing_gaps(items: tuple[_Item | None, ...]) -> tuple[_Item | Non
 class _Schema:
     version: int
     defaults: Mapping[str, Attribute]
+    floats: frozenset[str]  # The attributes that are.
 
 
 @functools.cache
 def _schema(op_type: str, domain: str, opset: int) -> _Schema | None:
-    if not domain:
-        if not onnx.defs.has(op_type, opset):
-            return None
-        schema = onnx.defs.get_schema(op_type, opset)
-        version = schema.since_version
-        defaults = [attribute.default_value for attribute in schema.attributes.values()]
-    elif found := [
-        own
-        for own in ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
-        if (own.name, own.domain) == (op_type, domain)
-    ]:  # Each of ORT's own has one version.
-        version = found[0].since_version
-        defaults = [
-            AttributeProto.FromString(a._default_value) for a in found[0].attributes.values()
-        ]
-    else:
+    """As this ORT has it, which may differ from the `onnx` package's."""
+    known = (schema for schema in _schemas() if (schema.name, schema.domain) == (op_type, domain))
+    earlier = {schema.since_version: schema for schema in known if schema.since_version <= opset}
+    if not earlier:
         return None
-    return _Schema(version, {a.name: attribute_value(a) for a in defaults if a.name})
+    attributes = earlier[max(earlier)].attributes
+    defaults = (AttributeProto.FromString(a._default_value) for a in attributes.values())
+    kinds = AttributeProto.FLOAT, AttributeProto.FLOATS
+    return _Schema(
+        max(earlier),
+        {default.name: attribute_value(default) for default in defaults if default.name},
+        frozenset(name for name, attribute in attributes.items() if int(attribute.type) in kinds),
+    )
+
+
+@functools.cache
+def _schemas() -> list[Any]:
+    return list(ort.capi.onnxruntime_pybind11_state.get_all_operator_schema())
 
 
 def attribute_value(attribute: AttributeProto) -> Attribute:
