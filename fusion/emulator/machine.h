@@ -3,7 +3,7 @@
 
 #include "abi.h"
 #include "fiber.h"
-#include "races.h"
+#include "shadow.h"
 
 #define FOR_EACH_BIT(bit, mask)           \
   for (uint32_t rest_##bit = (mask), bit; \

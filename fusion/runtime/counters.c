@@ -5,18 +5,25 @@
 typedef struct CounterSet {
   struct CounterSet* next;
   CUstream stream;
+  pthread_t thread;
   CUdeviceptr address;
   bool is_zeroed;
 } CounterSet;
 
 void counters_init(Counters* counters) { pthread_mutex_init(&counters->lock, NULL); }
 
+// One handle stands for another stream in each thread.
+static bool belongs_to(const CounterSet* set, CUstream stream) {
+  return set->stream == stream &&
+         (stream != CU_STREAM_PER_THREAD || pthread_equal(set->thread, pthread_self()));
+}
+
 static bool find(Counters* counters, Frame* frame, size_t count, Error* error) {
   CounterSet* set = counters->sets;
-  while (set && set->stream != frame->stream) set = set->next;
+  while (set && !belongs_to(set, frame->stream)) set = set->next;
   if (!set) {
     if (!(set = malloc(sizeof *set))) return fail_memory(error);
-    *set = (CounterSet){.next = counters->sets, .stream = frame->stream};
+    *set = (CounterSet){.next = counters->sets, .stream = frame->stream, .thread = pthread_self()};
     counters->sets = set;
   }
   if (!set->is_zeroed) {

@@ -12,6 +12,8 @@ typedef struct CUmod_st* CUmodule;
 typedef struct CUstream_st* CUstream;
 typedef uint64_t CUdeviceptr;
 
+#define CU_STREAM_PER_THREAD ((CUstream)2)
+
 enum { CU_MULTIPROCESSOR_COUNT = 16, CU_CAPABILITY_MAJOR = 75, CU_CAPABILITY_MINOR = 76 };
 enum { CU_MOST_SHARED_BYTES_OF_A_BLOCK = 97 };
 enum { CU_FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8 };

@@ -47,8 +47,8 @@ static inline bool is_one_tensor(const Buffer* a, const Buffer* b) {
 static inline bool frame_allocate(const Frame* frame, size_t bytes, CUdeviceptr* address,
                                   Error* error) {
   void* data = NULL;
-  bool ok = ort_ok(
-      ort.KernelContext_GetScratchBuffer(frame->context, frame->device_memory, bytes, &data), error);
+  OrtStatus* status =
+      ort.KernelContext_GetScratchBuffer(frame->context, frame->device_memory, bytes, &data);
   *address = (CUdeviceptr)data;
-  return ok && (data || fail(error, "out of GPU memory"));
+  return ort_ok(status, error) && (data || fail(error, "out of GPU memory"));
 }

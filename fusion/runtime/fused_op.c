@@ -47,9 +47,9 @@ static bool take_code(FusedOp* op, const OrtValue* value, Error* error) {
 static bool find_forms(FusedOp* op, Module* module, const Launch* launch, Error* error) {
   const Preemptible* form = op->flag ? launch->preemptible : NULL;
   Function** found = op->kernels.functions;
-  return launch->capability > op->kernels.limits.capability ||
-         ((found[launch->number] = function_find(&op->driver, module, launch->entry, error)) &&
-          (!form || (found[form->number] = function_find(&op->driver, module, form->entry, error))));
+  if (launch->capability > op->kernels.limits.capability) return true;
+  return (found[launch->number] = function_find(&op->driver, module, launch->entry, error)) &&
+         (!form || (found[form->number] = function_find(&op->driver, module, form->entry, error)));
 }
 
 // Loads every variant, since one that warm-up did not need may be the one that is captured.

@@ -1,5 +1,5 @@
-// fp16 and bf16 on the host. ORT's CPU provider has few kernels for them, and it turns a call's fp16
-// tensors into fp32 when its neighbours have none: no schema or session option stops it.
+// fp16 and bf16 on the host. ORT's CPU provider has few kernels for them, and it turns a call's
+// fp16 tensors into fp32 when its neighbours have none: no schema or session option stops it.
 #pragma once
 
 #include <stddef.h>

@@ -173,8 +173,9 @@ static bool run(const OrtOp* kernel, const Invoke* invoke, Operands* operands, E
   size_t inputs = invoke->inputs.count, outputs = invoke->outputs.count;
   bool ok = true;
   for (size_t i = 0; ok && i < inputs + outputs; ++i) {
-    ok = add_operand(
-        operands, i < inputs ? &invoke->inputs.items[i] : &invoke->outputs.items[i - inputs], error);
+    const Operand* operand =
+        i < inputs ? &invoke->inputs.items[i] : &invoke->outputs.items[i - inputs];
+    ok = add_operand(operands, operand, error);
   }
   Error cause;
   OrtValue** values = operands->values;

@@ -1,5 +1,7 @@
 """The matrix kernels as sm_75 gets them."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from onnxweave.cuda.assemble import assemble
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.kernels.generate import ENTRY
 from onnxweave.weaver import Member, fuse
+from tests import helpers as models
 from tests.kernels.matrix import helpers
 from tests.kernels.matrix.helpers import Kernels, graph
 
@@ -36,6 +39,21 @@ def for_sm_75(ptx):
 def test_lowered_kernels_give_the_right_results(text, kind, tf32, monkeypatch):
     monkeypatch.setattr(helpers, "compile_ptx", lambda *source: for_sm_75(compile_ptx(*source)))
     Kernels(text, kind, tf32=tf32).check()
+
+
+@pytest.mark.parametrize(
+    "targets", [{"arch": ["sm_75", "sm_90"]}, {"target": "T4", "arch": ["sm_90"]}], ids=str
+)
+def test_sm_75_among_the_targets_leaves_the_others_their_tensor_cores(targets, tmp_path):
+    text = "g (float16[64, 64] x) => (float16[64, 32] y) { a = MatMul(x, w)  y = Relu(a) }"
+    model = models.parse(text, w=models.normal(64, 32, dtype=np.float16))
+    code = models.fuse(model, tmp_path, matmul="own", **targets).code()
+    shapes = [
+        set(re.findall(r"mma.sync.aligned.(\w+)", t))
+        for t in (code.ptx, code.cubins["sm_75"].decode())
+    ]
+    assert shapes == [{"m16n8k16"}, {"m16n8k8"}]
+    assert code.cubins["sm_90"] == assemble(code.ptx, "sm_90").image
 
 
 def test_what_the_weaver_adds_is_lowered_too():

@@ -8,7 +8,8 @@ import pytest
 from onnxweave.cuda.driver import local_gpu
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import CUDA_PROVIDER, device_session
-from tests.runtime.cuda_cases import CASES, on_cuda
+from tests.helpers import assert_same
+from tests.runtime.cuda_cases import CASES, on_cuda, open_on_cuda
 from tests.runtime.helpers import (
     code,
     expected_sum,
@@ -17,6 +18,7 @@ from tests.runtime.helpers import (
     sum_feeds,
     sum_plan,
 )
+from tests.runtime.operator_models import EXAMPLES, FLOAT16
 
 pytestmark = pytest.mark.gpu
 with_cuda_provider = pytest.mark.skipif(
@@ -68,6 +70,15 @@ def test_shared_memory_past_the_default_limit():
 @pytest.mark.parametrize("case", CASES)
 def test_on_the_cuda_provider(case):
     case()
+
+
+@with_cuda_provider
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_operator_step_gives_what_its_node_does(name):
+    example = EXAMPLES[name]
+    models = example.fused(FLOAT16), example.native(FLOAT16)
+    found, expected = (open_on_cuda(model).run(None, example.feeds()) for model in models)
+    assert_same(found, expected, float(np.finfo(np.float16).eps))
 
 
 @with_cuda_provider

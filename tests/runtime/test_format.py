@@ -35,6 +35,7 @@ from tests.runtime.helpers import (
     sum_plan,
     values_plan,
 )
+from tests.runtime.operator_models import choosing_plan
 
 SMALL_PLAN = LaunchPlan(
     inputs=(Tensor(FLOAT, (N,)),),
@@ -158,15 +159,29 @@ def test_output_of_another_type_is_damage():
         emulated(model).run(None, {"in0": np.ones(3, np.float32)})
 
 
-def test_mutated_plans_never_crash():
+def mutations(attributes, count):
     """Each has a matching hash, so it gets past the first defence."""
     generator = random.Random(0)
-    ran = 0
-    for _ in range(40):
-        words = list(VERSION_1["plan"])
+    for _ in range(count):
+        words = list(attributes["plan"])
         words[generator.randrange(len(words))] = generator.choice([-1, 0, 1, 2, 5, 2**63 - 1])
-        model = fused_model(SMALL_PLAN, **rehashed(words, VERSION_1["strings"]))
+        yield rehashed(words, attributes["strings"], attributes["format_version"])
+
+
+@pytest.mark.parametrize("attributes", [VERSION_1, call_attributes(SMALL_PLAN, b"")], ids="12")
+def test_mutated_plans_never_crash(attributes):
+    ran = 0
+    for mutation in mutations(attributes, 16):
         with contextlib.suppress(Exception):
-            emulated(model).run(None, {"in0": np.ones(3, np.float32)})
+            emulated(fused_model(SMALL_PLAN, **mutation)).run(None, {"in0": np.ones(3, np.float32)})
             ran += 1
-    assert 0 < ran < 40
+    assert 0 < ran < 16
+
+
+def test_mutated_operator_steps_never_crash_the_reader():
+    plan, opened = choosing_plan("Gemm"), 0
+    for mutation in mutations(call_attributes(plan, b""), 16):
+        with contextlib.suppress(onnxweave.Error):
+            emulated(fused_model(plan, **mutation))
+            opened += 1
+    assert 0 < opened < 16

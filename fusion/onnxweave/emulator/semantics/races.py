@@ -1,4 +1,4 @@
-"""The part of the race detector that runs inline. `fusion/emulator/races.h` describes the whole."""
+"""The part of the race detector that runs inline. `fusion/emulator/shadow.h` describes it all."""
 
 from __future__ import annotations
 
