@@ -15,6 +15,7 @@ from onnxweave.cuda.targets import check_arch
 from onnxweave.errors import InvalidInput
 
 _MIB = 1 << 20
+_WEIGHT_ROOM = 6  # In the libraries' timings, weights stay only in about a sixth of L2.
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Reach:
     """What an ordinary kernel gets of the data sheet. The GPU check refits these."""
 
     launch: float = 1.35  # Microseconds, for a dependent kernel in a CUDA graph on an H100.
-    memory: float = 0.82  # Of the bandwidth. cuBLAS reaches no less on any GPU that was fitted.
+    memory: float = 0.82  # Of the bandwidth.
     arithmetic: float = 0.8  # Of the rate at which a multiprocessor could issue the work.
     round_trip: float = 1.4  # Times the idle latency, for queues and the instructions in between.
 
@@ -37,8 +38,8 @@ class Target:
     l2_mib: int
     l2_bandwidth: float
     teraflops: tuple[float, float, float, float]  # For each `Unit`.
-    resident: float = 0  # The share of the model's weights that stays in L2 from run to run.
     reach: Reach = Reach()
+    resident: float = 0  # The share of the model's weights that stays in L2 from run to run.
 
     def __repr__(self) -> str:
         return f"Target({self.name}, {self.arch}, {self.multiprocessors})"
@@ -59,10 +60,9 @@ class Target:
         """As it runs a model whose weights have that many bytes in all. Call it for every model.
 
         Weights come from DRAM unless the whole model is small enough to stay in L2 from one run to
-        the next. The libraries and our kernels both gain by that. In the libraries' timings, they
-        stay only up to about a sixth of L2, so no more is assumed.
+        the next. The libraries and our kernels both gain by that.
         """
-        return replace(self, resident=round(self._kept(6 * weight_bytes), 2))
+        return replace(self, resident=self._kept(_WEIGHT_ROOM * weight_bytes))
 
     def dram_bytes(self, moved: float, weights: float) -> float:
         """Of a launch's bytes. Earlier launches have left the activations in L2, if they fit."""
@@ -70,24 +70,30 @@ class Target:
         return weights * self.cold_share(weights) + activations * self.miss_share(activations)
 
     def cold_share(self, weights: float) -> float:
-        return max(1 - self.resident, self.miss_share(weights)) if weights else 0
+        return 1 - min(self.resident, self._kept(_WEIGHT_ROOM * weights)) if weights else 0
 
     def miss_share(self, activations: float) -> float:
         return 1 - self._kept(activations)
 
     def _kept(self, size: float) -> float:
-        return min(max((1.2 - size / (self.l2_mib * _MIB)) / 0.7, 0), 1)
+        return min(max((1.05 - size / (self.l2_mib * _MIB)) / 0.5, 0), 1)
 
+
+# Where cuBLAS is measured to start later or to sustain less than on an H100, so do other kernels.
+_AMPERE = Reach(launch=1.75, memory=0.74, round_trip=1.7)
+_ADA = Reach(memory=0.77, arithmetic=0.62)
 
 # The first of an architecture stands for it. Without TF32, that rate is fp32's.
 GPUS = (
-    Target("T4", "sm_75", 40, 1.59, 320, 4, 1200, (8.1, 8.1, 65, 0.25)),
-    Target("A100", "sm_80", 108, 1.41, 2039, 40, 4500, (19.5, 156, 312, 9.7)),  # SXM, 80 GB.
-    Target("A10", "sm_86", 72, 1.7, 600, 6, 1800, (31.2, 62.5, 125, 0.49)),
-    Target("Orin", "sm_87", 16, 1.3, 205, 4, 500, (5.3, 21, 43, 0.08)),
-    Target("T239", "sm_88", 12, 1.0, 102, 1, 250, (3.1, 6.2, 12, 0.05)),
-    Target("L40S", "sm_89", 142, 2.52, 864, 96, 4500, (91.6, 183, 362, 1.4)),
-    Target("L4", "sm_89", 58, 2.04, 300, 48, 1600, (30.3, 60, 121, 0.47)),
+    Target("T4", "sm_75", 40, 1.59, 320, 4, 1200, (8.1, 8.1, 65, 0.25), _AMPERE),
+    Target(
+        "A100", "sm_80", 108, 1.41, 2039, 40, 4500, (19.5, 156, 312, 9.7), _AMPERE
+    ),  # SXM, 80 GB.
+    Target("A10", "sm_86", 72, 1.7, 600, 6, 1800, (31.2, 62.5, 125, 0.49), _AMPERE),
+    Target("Orin", "sm_87", 16, 1.3, 205, 4, 500, (5.3, 21, 43, 0.08), _AMPERE),
+    Target("T239", "sm_88", 12, 1.0, 102, 1, 250, (3.1, 6.2, 12, 0.05), _AMPERE),
+    Target("L40S", "sm_89", 142, 2.52, 864, 96, 4500, (91.6, 183, 362, 1.4), _ADA),
+    Target("L4", "sm_89", 58, 2.04, 300, 48, 1600, (30.3, 60, 121, 0.47), _ADA),
     Target("H100", "sm_90", 132, 1.98, 3350, 50, 5500, (67, 495, 989, 34)),  # SXM.
     Target("H200", "sm_90", 132, 1.98, 4800, 50, 5500, (67, 495, 989, 34)),
     Target("B200", "sm_100", 148, 1.97, 7700, 126, 12000, (75, 1100, 2250, 37)),

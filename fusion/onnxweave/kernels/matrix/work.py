@@ -12,6 +12,10 @@ from onnxweave.sizes import Size, ceil_div, less, maximum, select
 
 _REQUEST_BYTES = 64  # A narrower piece of a row costs as much as this one.
 _SOFTMAX_INSTRUCTIONS = 12  # For one score.
+_STEP_INSTRUCTIONS = 24  # Of a thread, for the copies and the barrier of one stage.
+# cuBLAS's kernels take over a microsecond longer than a plain one however little they do. So our
+# tiled kernels wait this often to fetch their code, fill their pipeline and drain their results.
+_FIXED_TRIPS = 6
 _DRAIN_INSTRUCTIONS = 4  # For one result, on its way through shared memory.
 
 
@@ -51,17 +55,18 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
         loading = tile.rows * code.left + tile.columns * code.right
         loading += reads // 4 if unit is Unit.FP32 else 0
         finishing = tile.area * (code.finish + _DRAIN_INSTRUCTIONS * tile.slices)
+        stepping = steps(tile) * BLOCK_THREADS * _STEP_INSTRUCTIONS
         # Threads of a warp that multiply floats read the same vectors, which halves the cycles.
         shared = depth * item * (edge + (reads // 2 if unit is Unit.FP32 else reads))
         return (
-            depth * (2 * tile.area + slot * loading) + slot * finishing,
+            depth * (2 * tile.area + slot * loading) + slot * (stepping + finishing),
             (problem.depth * edge + tile.area * (1 + code.has_residual)) * item,
             shared + 8 * tile.area * tile.slices,
         )
 
     def lead(tile: Tile) -> Size:
         passes = tile.area // (4 * BLOCK_THREADS) if code.has_residual else 1
-        return 2 + code.lead_trips * passes
+        return _FIXED_TRIPS + code.lead_trips * passes
 
     def trips(tile: Tile) -> Size:
         return lead(tile) + ceil_div(steps(tile), tile.stages - 1 if code.is_async else 1)
@@ -102,7 +107,7 @@ def thin_work(
     def turns(elements: int) -> Size:
         return depth // chunk * -(-chunk // elements) + ceil_div(depth % chunk, elements)
 
-    lead = rows * turns(BLOCK_THREADS * width) + 1 + code.lead_trips
+    lead = rows * turns(BLOCK_THREADS * width) + _FIXED_TRIPS // 2 + code.lead_trips
     row_bytes = columns * item if along_depth else max(columns * item, _REQUEST_BYTES)
     each = columns * (rows + code.right + (item == 2)) + rows * code.left
     return Work(
@@ -147,7 +152,7 @@ def tiled_attention_work(
     scalar += tile.keys * both * (code.right + (tile.rows // 8 if unit is Unit.FP32 else 0))
     finishing = tile.rows * value_size * (code.finish + _DRAIN_INSTRUCTIONS)
     readers = 1 + tile.rows // (4 if unit is Unit.FP32 else 16)  # Each warp, of the keys it takes.
-    lead = 3 + code.lead_trips
+    lead = _FIXED_TRIPS + code.lead_trips
     return Work(
         unit,
         blocks,
@@ -172,7 +177,7 @@ def row_attention_work(
     blocks, keys, both = problem.batch * problem.rows, problem.depth, size + value_size
     lanes = row_lanes(size, value_size, width)
     teams, in_flight = BLOCK_THREADS // lanes, 4 if max(size, value_size) <= lanes * width else 1
-    steps, lead = ceil_div(keys, in_flight * teams), 3 + code.lead_trips
+    steps, lead = ceil_div(keys, in_flight * teams), _FIXED_TRIPS + code.lead_trips
     each = both * (1 + code.right + (item == 2)) + lanes * (2 * _SOFTMAX_INSTRUCTIONS + code.left)
     joining = value_size * (teams * _SOFTMAX_INSTRUCTIONS + code.finish)
     return Work(
