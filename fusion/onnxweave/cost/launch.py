@@ -140,9 +140,10 @@ def _resident(members: Sequence[Any], strategy: str, gpu: Target) -> int:
 
 
 def _busiest(jobs: Sequence[tuple[float, int]], servers: int) -> float:
-    """When the last is done, if each stretch goes in waves on top of the longer ones."""
-    level = end = 0.0
+    """When the last is done, if the longest go first: in whole waves, or wherever there is room."""
+    waves = packed = total = count = 0.0
     for each, number in sorted(jobs, reverse=True):
-        end = max(end, level + math.ceil(number / servers) * each)
-        level += number * each / servers
-    return end
+        waves += (math.ceil((count + number) / servers) - math.ceil(count / servers)) * each
+        total, count = total + number * each, count + number
+        packed = max(packed, (total - each) / servers + each)
+    return min(waves, packed)

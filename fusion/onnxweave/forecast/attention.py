@@ -128,8 +128,9 @@ class _Launches:
         return [self._unsplit()] if is_long and is_aligned else None
 
     def _fused(self) -> Time:
-        heads = self._heads
-        return attention_time(*heads[1:6], heads.keys, heads.x.unit, self._target)
+        op, heads = self._op, self._heads
+        causal = bool(op.get("is_causal") or op.get("unidirectional")) or "GroupQuery" in op.name
+        return attention_time(*heads[1:6], heads.keys, heads.x.unit, self._target, causal=causal)
 
     def _flash(self) -> list[Time]:
         """With few blocks it splits long keys, and a second kernel joins the parts."""
