@@ -73,6 +73,19 @@ def _packed_product(node: ir.Node, x: TensorType, kinds: Kinds) -> list[Partial]
     return [(x.dtype, (*x.shape[:-1], node.attributes.get_int("N")))]
 
 
+def _packed_gather(node: ir.Node, x: TensorType, kinds: Kinds) -> list[Partial]:
+    """Bytes hold several elements of the last axis."""
+    indices, scales = _at(kinds, 1), _at(kinds, 2)
+    if not (indices and scales and x.shape):
+        return []
+    axis = node.attributes.get_int("gather_axis", 0) % len(x.shape)
+    shape: list[Size | None] = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
+    if x.dtype == ir.DataType.UINT8 and shape:
+        in_byte = 8 // (node.attributes.get_int("bits") or 4)
+        shape[-1] = x.shape[-1] * in_byte if axis < len(x.shape) - 1 else None
+    return [(scales.dtype, shape)]
+
+
 def _embedding(node: ir.Node, x: TensorType, kinds: Kinds) -> list[Partial]:
     table = _at(kinds, 2)
     if table is None or len(table.shape) != 2:
@@ -115,7 +128,7 @@ def _group_query_attention(node: ir.Node, x: TensorType, kinds: Kinds) -> list[P
 
 
 _SAME_SHAPE = """Gelu BiasGelu FastGelu QuickGelu BiasSoftmax BiasAdd RotaryEmbedding GroupNorm
-    Trilu QLinearSigmoid QLinearLeakyRelu QLinearSoftmax"""
+    SwiGLU Trilu QLinearSigmoid QLinearLeakyRelu QLinearSoftmax"""
 _MICROSOFT: Mapping[str, _Rule] = {
     **dict.fromkeys(_SAME_SHAPE.split(), _like_input(0)),
     "SkipLayerNormalization": _like_input(0, 3),
@@ -128,6 +141,7 @@ _MICROSOFT: Mapping[str, _Rule] = {
     "MatMulIntegerToFloat": _product(typed_like=2),
     "MatMulNBits": _packed_product,
     "MatMulBnb4": _packed_product,
+    "GatherBlockQuantized": _packed_gather,
     "EmbedLayerNormalization": _embedding,
     "Attention": _attention,
     "MultiHeadAttention": _multi_head_attention,

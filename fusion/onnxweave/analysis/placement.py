@@ -15,14 +15,21 @@ _ONE_DATA_INPUT = frozenset({"Slice", "Reshape", "Pad", "Split", "Resize", "Tril
 
 # As the launch counter shows for ORT 1.32. Rarer operators and types are not listed.
 _WITHOUT_CUDA_KERNEL = frozenset(
-    """Acos Acosh Asin Asinh Atan Atanh Celu ConvInteger Cosh DynamicQuantizeLinear Hardmax Mean
-    QLinearConv QLinearMatMul Sinh Tan com.microsoft.DynamicQuantizeMatMul
+    """Acos Acosh Asin Asinh Atan Atanh Celu ConvInteger Cosh DFT DynamicQuantizeLinear GlobalLpPool
+    GroupNormalization Hardmax LpPool Mean MeanVarianceNormalization QLinearConv QLinearMatMul Sinh
+    STFT Tan com.microsoft.DynamicQuantizeMatMul
     com.microsoft.MatMulIntegerToFloat""".split()  # noqa: SIM905
 )
-_TYPES_WITHOUT = frozenset(
-    {("Clip", DataType.INT32), ("MatMulInteger", DataType.UINT8)}
-    | {("com.microsoft.GroupQueryAttention", DataType.FLOAT)}
-)
+_ONLY_BEFORE_OPSET_22 = ("Elu", "InstanceNormalization", "MaxPool", "Selu", "ThresholdedRelu")
+_TYPES_WITHOUT = {
+    "Clip": DataType.INT32,
+    "MatMulInteger": DataType.UINT8,
+    "Pad": DataType.INT64,
+    "ReduceMean": DataType.INT64,
+    "Relu": DataType.INT32,
+    "Tile": DataType.BOOL,
+    "com.microsoft.GroupQueryAttention": DataType.FLOAT,
+}
 
 _Value = TypeVar("_Value")
 
@@ -41,10 +48,11 @@ def stays_on_host(
     )
 
 
-def is_left_to_cpu(operator: str, dtype: DataType) -> bool:
+def is_left_to_cpu(operator: str, opset: int, dtype: DataType) -> bool:
     """Whether the CUDA provider has no kernel for it. `dtype` is that of the first input."""
     return (
         operator in _WITHOUT_CUDA_KERNEL
-        or (operator, dtype) in _TYPES_WITHOUT
+        or (operator in _ONLY_BEFORE_OPSET_22 and opset >= 22)
+        or _TYPES_WITHOUT.get(operator) == dtype
         or operator.startswith(("ai.onnx.ml.", "com.microsoft.QLinear"))
     )

@@ -21,6 +21,10 @@ _SMALL_EXPANDED_NODES = 16  # What that leaves, beside the products and the pass
 _SHORTEST_FUSED_FP32 = 256
 _QUERIES_OF_A_BLOCK = 64
 _KEYS_OF_A_SPLIT = 256
+# ORT has some of TensorRT's kernels: for self-attention with such heads, and for short keys.
+_TENSORRT_SIZES = (32, 40, 64, 80, 128, 144, 160, 256)
+_TENSORRT_KEYS = 128
+_LONGEST_BEFORE_FLASH = 512  # Up to here, the operator that makes its own Q, K and V prefers them.
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -54,11 +58,13 @@ class _Launches:
     def __init__(self, op: Operation, heads: Heads, target: Target) -> None:
         self._op, self._heads, self._target = op, heads, target
         generation, self._is_half = capability(target.arch), heads.x.dtype in _HALVES
-        self._has_cudnn = self._is_half and generation in range(90, 120)
+        self._has_cudnn = self._is_half and generation >= 90
+        self._has_tensorrt = heads.x.dtype == ir.DataType.FLOAT16 and generation < 90
         self._has_flash = self._is_half and generation >= 80
         width = heads.batch * heads.kv_heads * heads.size
         self._tiny = self._copy(0)
         self._query = self._copy(heads.rows * heads.size)
+        self._packed = self._copy(3 * heads.rows * heads.size)
         self._new = self._copy(width * heads.new_keys)
         self._cache = self._copy(width * heads.keys)
         self._blocks = heads.batch * heads.heads * math.ceil(heads.queries / _QUERIES_OF_A_BLOCK)
@@ -66,20 +72,33 @@ class _Launches:
     def multi_head(self) -> list[Time]:
         op, new = self._op, [self._new] * 2 * (len(self._op.shape(1)) == 3)
         cached = [self._cache] * 2 if op.input(6) else []
-        if (fused := self._contrib_kernel(op.input(4), op.input(5))) is None:
+        heads, mask, bias = self._heads, op.input(4), op.input(5)
+        fused = self._contrib_kernel(mask, bias)
+        if new and not (bias or any(op.outputs[1:]) or (fused and self._has_flash)):
+            if (
+                self._has_tensorrt
+                and not mask
+                and heads.keys <= _TENSORRT_KEYS
+                and heads.size <= 64
+            ):
+                return [self._query, self._new, self._fused()]
+            if self._suits_tensorrt(mask):
+                return [self._packed, *[self._tiny] * bool(mask), self._fused()]
+        if fused is None:
             return [self._query, *new, *cached, *self._unfused(), self._query]
         before = [self._query, *new] if op.input(3) else new if any(op.outputs[1:]) else []
         return [*before, *cached, *fused]
 
     def projecting(self) -> list[Time]:
         op, heads = self._op, self._heads
-        before = [
-            heads.projection.time(heads.x.unit, self._target),
-            self._copy(3 * heads.rows * heads.size),
-            *[self._cache] * bool(op.input(4)),
-        ]
-        fused = None if op.input(4) else self._contrib_kernel(op.input(3), op.input(5))
-        return before + (fused or [*self._unfused(), self._query])
+        before = [heads.projection.time(heads.x.unit, self._target), self._packed]
+        if op.input(4):
+            return [*before, self._cache, *self._unfused(), self._query]
+        mask, bias = op.input(3), op.input(5)
+        is_flash = self._has_flash and not mask and heads.queries > _LONGEST_BEFORE_FLASH
+        if self._suits_tensorrt(mask) and not (bias or is_flash or op.get("unidirectional")):
+            return [*before, self._tiny, self._fused()]
+        return before + (self._contrib_kernel(mask, bias) or [*self._unfused(), self._query])
 
     def grouped(self) -> list[Time]:
         """Past and present do not share a buffer, so each present is cleared and then filled."""
@@ -91,7 +110,7 @@ class _Launches:
         elif self._has_flash:
             kernel = [self._tiny] * 2 * (len(self._flash()) > 1) + self._flash()
         else:
-            kernel = [self._unsplit()]
+            kernel = self._ungrouped()
         return [self._tiny, *cache, self._copy(self._op.x.count), *kernel]
 
     def standard(self) -> list[Time]:
@@ -110,7 +129,7 @@ class _Launches:
         kernel = [*[self._tiny] * bool(op.input(4)), *self._flash()] if has_flash else []
         turned = [self._query] * has_heads
         after = [self._tiny] * bool(mask)  # It clears the rows that see no key.
-        return [*turned, *before, *(kernel or [self._unsplit()]), *after, *turned]
+        return [*turned, *before, *(kernel or self._ungrouped()), *after, *turned]
 
     def _contrib_kernel(self, mask: Tensor | None, bias: Tensor | None) -> list[Time] | None:
         """The fused kernel that takes them, if any does."""
@@ -126,6 +145,17 @@ class _Launches:
         is_long = self._is_half or max(heads.queries, heads.new_keys) >= _SHORTEST_FUSED_FP32
         is_aligned = not bias or heads.queries % heads.x.bytes_of(4) == 0
         return [self._unsplit()] if is_long and is_aligned else None
+
+    def _suits_tensorrt(self, mask: Tensor | None) -> bool:
+        heads, has_lengths = self._heads, not mask or len(mask.shape) == 1
+        fits = heads.size in _TENSORRT_SIZES and heads.queries == heads.keys
+        return self._has_tensorrt and fits and has_lengths
+
+    def _ungrouped(self) -> list[Time]:
+        """CUTLASS's kernel needs a copy of K and V for each head of Q."""
+        heads = self._heads
+        repeated = self._copy(heads.batch * heads.heads * heads.keys * heads.size)
+        return [*[repeated] * 2 * (heads.heads != heads.kv_heads), self._unsplit()]
 
     def _fused(self) -> Time:
         op, heads = self._op, self._heads

@@ -72,9 +72,10 @@ def estimate(model: str | os.PathLike[str], **options: Any) -> Estimate:
 
 
 def _inputs_only(model: onnx.ModelProto) -> ir.Graph:
-    """Without those that have a default."""
+    """Those that are tensors, and have no default."""
     defaults = {tensor.name for tensor in model.graph.initializer}
-    fed = [value for value in model.graph.input if value.name not in defaults]
+    tensors = (value for value in model.graph.input if value.type.HasField("tensor_type"))
+    fed = [value for value in tensors if value.name not in defaults]
     return ir.serde.deserialize_graph(onnx.GraphProto(input=fed))
 
 

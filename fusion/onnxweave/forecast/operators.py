@@ -48,7 +48,7 @@ def is_view(op: Operation) -> bool:
 
 
 def runs_on_cpu(op: Operation) -> bool:
-    return is_left_to_cpu(op.name, op.x.dtype)
+    return is_left_to_cpu(op.name, op.opset, op.x.dtype)
 
 
 @functools.lru_cache(1 << 14)

@@ -81,6 +81,8 @@ def estimate_launches(model: onnx.ModelProto, workspace: Workspace) -> int:
             node.op_type, inputs, on_host, small.__contains__
         ):
             on_host.update(node.output)
+        elif node.op_type == "Constant":
+            continue
         elif node.op_type not in VIEWS or node.output[0] in results:  # An output is copied.
             launches += 1 + (len(inputs) > 2 and node.op_type in ("Conv", "ConvTranspose", "Gemm"))
     return launches
@@ -186,7 +188,8 @@ def _run(model: onnx.ModelProto, workspace: Workspace, disabled: Iterable[str]) 
         raise InvalidInput(f"ONNX Runtime refuses the model: {workspace.tidy(error)}") from None
     result = onnx.load(path, load_external_data=False)
     path.unlink()
-    return result
+    # ORT writes the shapes that it inferred only if it has changed the graph.
+    return result if result.graph.value_info else onnx.shape_inference.infer_shapes(result)
 
 
 def _cutter(

@@ -93,6 +93,7 @@ _BY_CUDNN = "L1 L2 LogSum LogSumExp Max Min Prod SumSquare"
 _LAYER_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 RULES: Mapping[str, Callable[[Operation, Target], list[Time]]] = {
     **dict.fromkeys(["Softmax", "LogSoftmax"], _softmax),
+    "com.microsoft.BiasSoftmax": _softmax,
     **dict.fromkeys(_LAYER_NORMS, _layer_norm),
     **dict.fromkeys(["ReduceMean", "ReduceSum"], _sum),
     **{f"Reduce{name}": _reduction for name in _BY_CUDNN.split()},

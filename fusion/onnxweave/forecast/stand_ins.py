@@ -61,7 +61,7 @@ class StandIns:
                 else:
                     self._nodes[number].input[position] = node.input[0]
             graph.value_info.extend(self._inputs[name] for n in returning for name in n.output)
-            kept += (part for node in returning for part in self._put(node, graph, calls))
+            kept += (part for node in returning for part in self._put(node, calls))
             protos.assign(graph.node, kept)
         missing = {name for node in self._nodes for name in node.input} - present
         model.graph.initializer.extend(t for name, t in self._weights.items() if name in missing)
@@ -91,9 +91,7 @@ class StandIns:
             parts.append(helper.make_node(_READER, [name], [note], note, note, dtype=1))
         return parts
 
-    def _put(
-        self, node: onnx.NodeProto, graph: onnx.GraphProto, calls: dict[str, Call]
-    ) -> Iterator[onnx.NodeProto]:
+    def _put(self, node: onnx.NodeProto, calls: dict[str, Call]) -> Iterator[onnx.NodeProto]:
         """A call's body gives the shapes of its results, for any size of its inputs."""
         if node.domain != DOMAIN or node.op_type not in self._functions:
             yield node
@@ -107,12 +105,8 @@ class StandIns:
             inner.name = f"{prefix}/{position}"
             for values in (inner.input, inner.output):
                 values[:] = [names.get(name, f"{prefix}/{name}") for name in values]
-            if inner.op_type == "Constant" and inner.attribute[0].HasField("t"):
-                graph.initializer.append(inner.attribute[0].t)
-                graph.initializer[-1].name = inner.output[0]
-            else:
-                call.body.append(inner.name)
-                yield inner
+            call.body.append(inner.name)
+            yield inner
         yield helper.make_node(
             node.op_type, node.input[2:], [f"{prefix}/"], node.name, None, DOMAIN
         )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 from onnx import helper
+from onnx_ir.passes import common
 
 from onnxweave.analysis.case import Case, Shapes
 from onnxweave.analysis.dependences import all_nodes, has_body
@@ -16,6 +17,7 @@ from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.placement import LARGEST_HOST_CONSTANT
 from onnxweave.cost.gpus import Target
 from onnxweave.forecast.calls import plan_steps
+from onnxweave.forecast.cuda_rewrites import rewrite_for_cuda
 from onnxweave.forecast.halves import true_types
 from onnxweave.forecast.needs import Needs, needs_of
 from onnxweave.forecast.operation import UNKNOWN, Operation, Tensor, operation_of
@@ -24,6 +26,7 @@ from onnxweave.forecast.optimiser import optimise
 from onnxweave.forecast.origins import origins
 from onnxweave.forecast.stand_ins import MARK
 from onnxweave.forecast.step import Step as Step
+from onnxweave.model import protos
 from onnxweave.model.workspace import Workspace
 from onnxweave.runtime.decode import decode_plan
 from onnxweave.runtime.plan import LaunchPlan
@@ -63,7 +66,7 @@ class Forecast:
         self._calls = {
             named[name]: _Call(
                 {a.name: helper.get_attribute_value(a) for a in call.node.attribute},
-                [named[inner] for inner in call.body],
+                [named[inner] for inner in call.body if inner in named],
                 list(call.node.output),
             )
             for name, call in optimised.calls.items()
@@ -197,10 +200,16 @@ class Forecast:
 
 
 def _graph_of(model: onnx.ModelProto, workspace: Workspace) -> ir.Graph:
-    """Sorted. An input that has a default is taken to keep it."""
-    graph = workspace.deserialize(model).graph
+    """Sorted, with constants as initializers. An input that has a default is taken to keep it."""
+    for scope in protos.all_graphs(model):
+        for value in (*scope.input, *scope.output, *scope.value_info):
+            if value.type.WhichOneof("value") != "tensor_type":  # onnx_ir cannot read a map's.
+                value.ClearField("type")
+    graph = (loaded := workspace.deserialize(model)).graph
     fed = [value for value in graph.inputs if not value.is_initializer()]
     graph.inputs.clear()
     graph.inputs.extend(fed)
     graph.sort()
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(loaded)
+    rewrite_for_cuda(graph)
     return graph
