@@ -89,8 +89,9 @@ def test_weights_that_ort_is_not_shown_are_still_weights(steps, monkeypatch):
 
 
 @pytest.mark.parametrize("operator", ["other.Thing", "Plugin", "com.microsoft.BiasAdd"])
-def test_sizes_pass_through_an_operator_that_the_cpu_provider_lacks(operator, steps):
-    text = f"""<ir_version: 9, opset_import: ["": 17, "com.microsoft": 1, "other": 1]>
+@pytest.mark.parametrize("opset", [7, 25])
+def test_sizes_pass_through_an_operator_that_the_cpu_provider_lacks(operator, opset, steps):
+    text = f"""<ir_version: 9, opset_import: ["": {opset}, "com.microsoft": 1, "other": 1]>
     g (float[1,N,320] x, float[320] b) => (float[1,N,320] y) <float[1,N,320] t> {{
         a = Exp(x)  t = {operator}(a, b, a)  y = Neg(t)
     }}"""

@@ -16,7 +16,8 @@ from onnxweave.model import protos
 from onnxweave.runtime.format import DOMAIN
 
 MARK = "onnxweave_stand_in"  # How the names of all that is added here begin.
-_READER = "RandomUniformLike"  # It takes a tensor of any type, and is never folded or shared.
+# It takes any tensor in any opset. With an input as its axis, ORT can neither fold nor share it.
+_READER, _READER_DOMAIN = "ExpandDims", "com.microsoft"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class StandIns:
                 parts = [self._cut(n, declared) if is_cut(n) else [n] for n in graph.node]
                 protos.assign(graph.node, (node for nodes in parts for node in nodes))
         model.graph.input.extend(self._inputs.values())
+        if all(opset.domain != _READER_DOMAIN for opset in model.opset_import):
+            model.opset_import.append(helper.make_opsetid(_READER_DOMAIN, 1))
 
     def restore(self, model: onnx.ModelProto) -> dict[str, Call]:
         """Leaves the nodes unsorted. Returns the fused calls by name."""
@@ -59,7 +62,8 @@ class StandIns:
                 if position < 0:
                     returning.append(self._nodes[number])
                 else:
-                    self._nodes[number].input[position] = node.input[0]
+                    inputs = self._nodes[number].input
+                    inputs[:] = [node.input[0] if n == inputs[position] else n for n in inputs]
             graph.value_info.extend(self._inputs[name] for n in returning for name in n.output)
             kept += (part for node in returning for part in self._put(node, calls))
             protos.assign(graph.node, kept)
@@ -85,10 +89,14 @@ class StandIns:
                 value.type.CopyFrom(declared[old])
             self._inputs[new] = value
             parts += [helper.make_node("Identity", [new], [old], new)] if old else []
-        read = {n: name for n, name in enumerate(node.input) if name not in self._fixed}
-        for position, name in {-1: outputs[0], **read}.items():  # The first marks the node's graph.
+        axis = f"{MARK}_{number}"
+        self._inputs[axis] = helper.make_tensor_value_info(axis, onnx.TensorProto.INT32, [])
+        read = {name: n for n, name in enumerate(node.input) if name not in self._fixed}
+        for name, position in {axis: -1, **read}.items():  # The first marks the node's graph.
             note = f"{MARK} {number} {position}"
-            parts.append(helper.make_node(_READER, [name], [note], note, note, dtype=1))
+            parts.append(
+                helper.make_node(_READER, [name, axis], [note], note, note, _READER_DOMAIN)
+            )
         return parts
 
     def _put(self, node: onnx.NodeProto, calls: dict[str, Call]) -> Iterator[onnx.NodeProto]:
