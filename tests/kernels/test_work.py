@@ -58,5 +58,5 @@ def test_a_block_waits_for_each_index_and_each_trip_along_a_row():
     assert work("float[N,64] x", "y = Neg(x)").round_trips == 1
     assert work("float[500,64] t, int64[N] i", "y = Gather(t, i)").round_trips == 2
     held, looped = (work(f"float[N,{n}] x", "y = Softmax(x)", {"N": 5000}) for n in (64, 65536))
-    assert (held.round_trips, held.traffic) == (1, 0)
+    assert (held.round_trips, held.traffic) == (1, held.bytes)
     assert (looped.round_trips, looped.traffic) == (3 * 16, 2 * looped.bytes)

@@ -78,11 +78,11 @@ def test_each_run_is_paced_by_the_length_of_its_own_rows(tmp_path):
 
     def rounds_and_batch(*shape):
         value = partial(sizes.evaluate, values=dict(zip(plan.inputs[0].shape, shape, strict=True)))
-        launch = next(launch for launch in plan.launches() if value(launch.condition))
+        launch = next(launch for launch in plan.branches[0].steps[-1] if value(launch.condition))
         form = launch.preemptible
         return value(form.rounds), value(launch.grid[0]) // value(form.finishing_blocks)
 
-    assert rounds_and_batch(4096, 128)[0] == rounds_and_batch(100, 2**20)[0] == 0
+    assert rounds_and_batch(4096, 128)[0] == rounds_and_batch(400, 2**20)[0] == 0
     rounds, batch = rounds_and_batch(4096, 2**16)
     assert rounds > 1 and batch == 1 < rounds_and_batch(4096, 2**11)[1]
 

@@ -39,7 +39,8 @@ def preemptible_form(plain: Fused, region: Region, is_first: bool, arch: str | N
     member = Member(plain.ptx, plain.entry, plain.grid, plain.block, plain.shared_bytes)
     (part,) = prepare_all([member], entry)
     tasks = part.blocks
-    estimate, loops = pace(part, machine), _loop_cycles(region, machine) if is_first else 0
+    has_loops = is_first or any(each.rows for each in region.parts)
+    estimate, loops = pace(part, machine), _loop_cycles(region, machine) if has_loops else 0
     resident = estimate.resident
     length = sizes.maximum(  # In units of `LONG_CYCLES`: a run may have many blocks, or long ones.
         tasks // _shortest(resident, estimate.block_cycles),

@@ -28,7 +28,8 @@ def bytes_read(values: Iterable[Value], known: Container[Value] = ()) -> Size:
             continue
         seen.add(item)
         if isinstance(value, Load):
-            widths[value.tensor], elements = item_bytes(value.dtype), scope.distinct(value.offset)
+            widths[value.tensor] = item_bytes(value.dtype)
+            elements = scope.is_reached * scope.distinct(value.offset)
             by_offset = touched[value.tensor, value.count]
             by_offset[value.offset] = maximum(by_offset.get(value.offset, 0), elements)
         pending += scope.operands(value)
@@ -39,9 +40,10 @@ def bytes_read(values: Iterable[Value], known: Container[Value] = ()) -> Size:
 
 
 def bytes_written(stores: Iterable[Store]) -> Size:
+    scopes = ((store, _Scope().given(store.condition)) for store in stores)
     return sum(
-        _Scope().given(store.condition).distinct(store.offset) * item_bytes(store.value.dtype)
-        for store in stores
+        scope.is_reached * scope.distinct(store.offset) * item_bytes(store.value.dtype)
+        for store, scope in scopes
     )
 
 
@@ -49,11 +51,9 @@ def round_trips(values: Iterable[Value], known: Container[Value] = ()) -> Size:
     """The longest chain of loads in which each waits for the one before."""
     results = list(values)
     trips: dict[Value, Size] = {}
-    for value in walk(results):
-        waits = [trips[operand] for operand in value.operands]
+    for value in walk(results, known):
+        waits = [trips.get(operand, 0) for operand in value.operands]
         match value:
-            case _ if value in known:
-                trips[value] = 0
             case Load():
                 trips[value] = 1
             case Lookup():
@@ -62,7 +62,7 @@ def round_trips(values: Iterable[Value], known: Container[Value] = ()) -> Size:
                 trips[value] = waits[0] * ceil_div(_atom(value.variable).args[0], LOADS_IN_FLIGHT)
             case _:
                 trips[value] = _most(waits)
-    return _most(trips[value] for value in results)
+    return _most(trips.get(value, 0) for value in results)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +71,7 @@ class _Scope:
 
     spans: Mapping[Atom, tuple[Size, Size]] = field(default_factory=dict)  # From, and up to.
     sources: Mapping[Atom, frozenset[Atom]] = field(default_factory=dict)  # What each follows from.
+    is_reached: Size = 1
 
     def operands(self, value: Value) -> Iterator[tuple[Value, _Scope]]:
         match value:
@@ -87,6 +88,10 @@ class _Scope:
 
     def given(self, condition: Size, *, holds: bool = True) -> _Scope:
         """Only a bound on a single index narrows it."""
+        if not sizes.indices(condition):
+            return replace(
+                self, is_reached=self.is_reached * (condition if holds else 1 - condition)
+            )
         test = sizes.as_atom(condition)
         if test is None or test.op != "less":
             return self

@@ -10,6 +10,7 @@ from onnxweave.sizes import (
     Expr,
     Size,
     equal,
+    exact_quotient,
     expand_remainders,
     indices,
     is_nonnegative,
@@ -45,6 +46,20 @@ def reshape_index(index: Index, shape: Shape, target: Shape) -> Index:
     for ours, theirs in _matching_runs(shape, target):
         result += index_of(offset_of(index[ours], shape[ours]), target[theirs])
     return tuple(result)
+
+
+def split_index(index: Index, shape: Shape, target: Shape) -> Index:
+    """As `reshape_index`, where `shape` may cut an axis of `target` into groups.
+
+    The group then stays apart from the place within it, so a later Reshape can find it again.
+    """
+    for axis, extent in enumerate(target if shape else ()):
+        groups = exact_quotient(shape[0], product(target[:axis]))
+        width = groups and exact_quotient(extent, groups)
+        if groups and width and 1 not in (groups, width):
+            cut = reshape_index(index, shape, (*target[:axis], groups, width, *target[axis + 1 :]))
+            return (*cut[:axis], cut[axis] * width + cut[axis + 1], *cut[axis + 2 :])
+    return reshape_index(index, shape, target)
 
 
 def _matching_runs(shape: Shape, target: Shape) -> Iterator[tuple[slice, slice]]:

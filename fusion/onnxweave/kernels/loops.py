@@ -6,8 +6,8 @@ twice is computed once.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from onnx_ir import DataType
 
@@ -73,6 +73,13 @@ class SizeValue(Value):
     """A size or an index, as data."""
 
     size: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Count(SizeValue):
+    """How many elements went into a reduction."""
+
+    of: Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,10 +160,26 @@ class Reduce(Value):
     variable: Expr
     extent: Size
     body: Value
+    merge: Merge | None = None
+    only_if: Size = 1  # The same for all threads. Where it is 0, the result is not used.
 
     @property
     def operands(self) -> Sequence[Value]:
         return (self.body,)
+
+
+@dataclass(frozen=True)
+class Merge:
+    """How a reduction that uses the result of `anchor` is joined from chunks of its row.
+
+    Each chunk has used its own `anchor`. `template` gives its result for the row's instead. It
+    takes the chunk's result, then `own` as the chunk had them, then `whole` as the row has them.
+    """
+
+    anchor: Reduce
+    template: str
+    own: tuple[Value, ...]
+    whole: tuple[Value, ...]
 
 
 @dataclass(frozen=True)
@@ -178,6 +201,17 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Chunks:
+    """A team has only the elements of its row from `own * size` on, and at most `size` of them."""
+
+    axis: Axis  # A reduction along it goes over all chunks of the row, and the team shares it.
+    most: int  # That there can be.
+    own: Size
+    size: Size
+    is_certain: bool  # That there are several whenever the kernel runs.
+
+
+@dataclass(frozen=True)
 class Nest:
     """`stores` happen at each point of `axes` and `column`; `row_stores` at each of `axes`."""
 
@@ -187,17 +221,18 @@ class Nest:
     row_stores: tuple[Store, ...] = ()
     strided: bool = False  # Whether memory runs along the last axis, and not along the column.
     setting: Mapping[str, int] = field(default_factory=dict)
+    chunks: Chunks | None = None
 
     def values(self) -> Iterator[Value]:
         return walk(store.value for store in self.stores + self.row_stores)
 
 
-def walk(results: Iterable[Value]) -> Iterator[Value]:
-    """Every value once, after its operands."""
+def walk(results: Iterable[Value], known: Container[Value] = ()) -> Iterator[Value]:
+    """Every value once, after its operands. It stops short of those that are `known`."""
     seen: set[Value] = set()
 
     def visit(value: Value) -> Iterator[Value]:
-        if value not in seen:
+        if value not in seen and value not in known:
             seen.add(value)
             for operand in value.operands:
                 yield from visit(operand)
@@ -205,6 +240,21 @@ def walk(results: Iterable[Value]) -> Iterator[Value]:
 
     for result in results:
         yield from visit(result)
+
+
+def with_operands(value: Value, operands: Sequence[Value]) -> Value:
+    match value:
+        case _ if all(new is old for new, old in zip(operands, value.operands, strict=True)):
+            return value
+        case Apply():
+            return replace(value, arguments=tuple(operands))
+        case Choose():
+            return replace(value, then=operands[0], otherwise=operands[1])
+        case Lookup():
+            return replace(value, position=operands[0], body=operands[1])
+        case Let() | Reduce():
+            return replace(value, body=operands[0])
+    raise NotImplementedError(type(value).__name__)
 
 
 def compute(template: str, *arguments: Value, dtype: DataType | None = None) -> Value:

@@ -138,36 +138,39 @@ INLINE T tanh_gelu(T x) {
 template <typename T> INLINE T larger_number(T a, T b) { return b > a || a != a ? b : a; }
 template <typename T> INLINE T smaller_number(T a, T b) { return b < a || a != a ? b : a; }
 
-// A row belongs to `Threads` consecutive threads. `Id` keeps the memory of two reductions apart.
+// A row belongs to `threads` consecutive threads, a power of two. `Threads` is that number, or 0 if
+// only the host knows it. `Id` keeps the memory of two reductions apart.
 template <int Threads, int Id, typename T, typename Combine>
-INLINE T across_row(T x, Combine combine) {
-#pragma unroll
-  for (int distance = (Threads < 32 ? Threads : 32) / 2; distance; distance /= 2) {
+INLINE T across_row(T x, Combine combine, u32 threads = Threads) {
+#pragma unroll(Threads ? 8 : 1)
+  for (u32 distance = (threads < 32 ? threads : 32) / 2; distance; distance /= 2) {
     x = combine(x, T(__shfl_xor_sync(0xffffffff, +x, distance)));
   }
-  if constexpr (Threads > 32) {
+  if constexpr (Threads == 0 || Threads > 32) {
     __shared__ T warps[block_threads / 32];
-    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = x;
-    __syncthreads();
-    const T* team = warps + threadIdx.x / Threads * (Threads / 32);
-    x = team[0];
-#pragma unroll
-    for (int warp = 1; warp < Threads / 32; ++warp) x = combine(x, team[warp]);
+    if (threads > 32) {
+      if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = x;
+      __syncthreads();
+      const T* team = warps + (threadIdx.x & -threads) / 32;
+      x = team[0];
+#pragma unroll(Threads ? 8 : 1)
+      for (u32 warp = 1; warp < threads / 32; ++warp) x = combine(x, team[warp]);
+    }
   }
   return x;
 }
 
 // Consecutive threads have consecutive rows.
 template <int Threads, int Id, typename T, typename Combine>
-INLINE T across_strided_row(T x, Combine combine) {
-  if constexpr (Threads > 1) {
-    constexpr int rows = block_threads / Threads;
+INLINE T across_strided_row(T x, Combine combine, u32 threads = Threads) {
+  if constexpr (Threads != 1) {
+    const u32 rows = block_threads / threads, row = threadIdx.x & (rows - 1);
     __shared__ T shares[block_threads];
     shares[threadIdx.x] = x;
     __syncthreads();
-    x = shares[threadIdx.x % rows];
-#pragma unroll
-    for (int n = 1; n < Threads; ++n) x = combine(x, shares[n * rows + threadIdx.x % rows]);
+    x = shares[row];
+#pragma unroll(Threads ? 32 : 1)
+    for (u32 n = 1; n < threads; ++n) x = combine(x, shares[n * rows + row]);
   }
   return x;
 }

@@ -47,6 +47,15 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """Rows in chunks of `size` elements. Where `chunks` comes to 1, a single launch does it all."""
+
+    chunks: Size
+    size: Size
+    stages: tuple[int, ...]  # For each reduction, the launch that reduces its chunks.
+
+
+@dataclass(frozen=True)
 class Part:
     """Outputs that one kernel computes together, along `rows` if they come from reductions.
 
@@ -56,11 +65,12 @@ class Part:
 
     outputs: tuple[int, ...]
     rows: Rows | None = None
-    chunks: int = 1  # More than 1 if each row or sum is spread over that many blocks.
+    chunks: int = 1  # More than 1 if each sum of the product is spread over that many blocks.
     routes: tuple[Route, ...] = ()
     product: int | None = None
     attention: Attention | None = None
     setting: Mapping[str, int] = field(default_factory=dict)  # See settings.py.
+    spread: Spread | None = None  # Set by lower.py, not by the planner.
 
 
 @dataclass(frozen=True)
@@ -95,9 +105,15 @@ class Region:
         def changed(rows: Rows) -> Rows:
             return Rows(change(rows.outer), change(rows.length), change(rows.inner), rows.scattered)
 
+        def respread(spread: Spread) -> Spread:
+            return Spread(change(spread.chunks), change(spread.size), spread.stages)
+
         return replace(
             self,
             tensors=tuple(TensorType(t.dtype, tuple(map(change, t.shape))) for t in self.tensors),
             steps=tuple(replace(s, operator=s.operator.map_sizes(change)) for s in self.steps),
-            parts=tuple(replace(p, rows=p.rows and changed(p.rows)) for p in self.parts),
+            parts=tuple(
+                replace(p, rows=p.rows and changed(p.rows), spread=p.spread and respread(p.spread))
+                for p in self.parts
+            ),
         )

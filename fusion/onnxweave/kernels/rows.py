@@ -1,4 +1,4 @@
-"""The schedule for nests with rows: a team of threads reduces each row together.
+"""The schedule for nests with rows: a team of threads reduces each row, or each chunk, together.
 
 A row that fits is loaded once and kept in registers. A longer one is read again for each pass.
 """
@@ -6,129 +6,101 @@ A row that fits is loaded once and kept in registers. A longer one is read again
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property, reduce
 
 from onnxweave import sizes
 from onnxweave.cost.work import Work
 from onnxweave.kernels import dtypes
-from onnxweave.kernels.accesses import bytes_read, bytes_written, round_trips
+from onnxweave.kernels.accesses import LOADS_IN_FLIGHT, bytes_read, bytes_written, round_trips
 from onnxweave.kernels.emit import Emitter, Lanes
-from onnxweave.kernels.loops import Apply, Axis, Load, Nest, Reduce, Value
-from onnxweave.kernels.pointwise import nest_work, point, vector_width
+from onnxweave.kernels.loops import (
+    Apply,
+    Axis,
+    Choose,
+    Literal,
+    Load,
+    Nest,
+    Reduce,
+    SizeValue,
+    Value,
+)
+from onnxweave.kernels.pointwise import nest_work, point
+from onnxweave.kernels.teams import MOST_HELD, WARP, Team, choose_team
 from onnxweave.kernels.writer import BLOCK_THREADS
-from onnxweave.sizes import Expr, Size, ceil_div, less, minimum, product, promised
+from onnxweave.sizes import Expr, Size, ceil_div, less, maximum, minimum, product, promised, select
 
-_WARP = 32
-_VECTORS_PER_THREAD = 4  # Enough loads in flight to fill the memory pipeline.
-_MOST_HELD = 32  # Elements of a row in one thread's registers.
-_MOST_UNROLLED = 1200  # Values, times the elements that a thread holds.
-_BUSY_THREADS = 1 << 15  # With fewer than these in all, a row gets as many as it can use.
-
-
-@dataclass(frozen=True)
-class Team:
-    threads: int
-    width: int  # Elements in a vector.
-    held: int  # Vectors that each thread keeps, or 0 if it loops.
+CACHED_BYTES = 16 << 10  # A block's share of L1, if eight share a multiprocessor.
 
 
 def schedule_rows(
     nest: Nest, emitter: Emitter, at_typical: Callable[[Size], int], may_bound: bool
 ) -> tuple[Work, Size]:
-    """Writes the kernel's body. Returns its work, and the condition under which it is right.
+    """Writes the kernel's body. Returns its work, and the condition under which it applies.
 
     That is always met unless `may_bound`, which lets it hold a row of unknown length in registers.
     """
     assert nest.column is not None
     writer, count = emitter.writer, product(axis.extent for axis in nest.axes)
-    offered = possible_teams(nest, emitter.alignment, at_typical, may_bound)
-    wanted_team = nest.setting.get("row_threads"), nest.setting.get("width")
-    team = next((t for t in offered if (t.threads, t.width) == wanted_team), offered[0])
+    team, suits = choose_team(nest, emitter.alignment, at_typical, may_bound)
     teams = BLOCK_THREADS // team.threads
+    thread = writer.index("threadIdx.x", BLOCK_THREADS)
     # Neighbouring threads take neighbouring addresses: of one row, or of adjacent strided rows.
-    fast, slow = (f"threadIdx.x {op} {teams if nest.strided else team.threads}" for op in "%/")
-    member = writer.index(slow if nest.strided else fast, team.threads)
-    number = f"{writer.index_type}(blockIdx.x) * {teams} + {fast if nest.strided else slow}"
-    wanted = writer.index(number, ceil_div(count, teams) * teams)
+    run = teams if nest.strided else team.threads
+    place, slot = (thread // run, thread % run) if nest.strided else (thread % run, thread // run)
+    member = writer.index(writer.size(place), team.threads)
+    number = writer.index("blockIdx.x", blocks := ceil_div(count, teams)) * teams + slot
+    wanted = writer.index(writer.size(number), blocks * teams)
     # A team past the last row repeats that row and stores nothing: all reach every barrier.
     exists = 1 if sizes.exact_quotient(count, teams) is not None else less(wanted, count)
     row = writer.index(writer.size(wanted if exists == 1 else minimum(wanted, count - 1)), count)
-    walk = _Walk(emitter, nest.column, point(nest.axes, row), team, member)
+    at = point(nest.axes, row)
+    elements = _Walk(emitter, nest, nest.column, at, team, member)
+    walks = [elements]
+    if nest.chunks:
+        held = ceil_div(nest.chunks.most, team.threads)
+        is_held = isinstance(held, int) and held <= LOADS_IN_FLIGHT and nest.chunks.is_certain
+        joining = Team(team.threads, 1, at_typical(held) if is_held else 0)
+        walks.append(_Walk(emitter, nest, nest.chunks.axis, at, joining, member))
 
-    if 0 < team.held * team.width <= _MOST_HELD // 2:  # So that no load waits for a reduction.
-        for load in _unconditional_loads([store.value for store in nest.stores]):
-            for lanes, _ in walk.held:
-                emitter.value(load, lanes)
+    for walk in walks:
+        walk.load_early()
+    by_variable = {walk.variable: walk for walk in walks}
+    numbers = itertools.count()  # Each reduction has shared memory of its own.
     for value in nest.values():
-        if isinstance(value, Reduce) and value.variable == nest.column.variable:
-            emitter.finished[value] = walk.reduce(value, nest.strided)
+        if isinstance(value, Reduce) and value.variable in by_variable:
+            emitter.finished[value] = by_variable[value.variable].reduce(value, next(numbers))
+        elif _follows_from(value, emitter.finished):  # Once for the row, not for each element.
+            (emitter.finished[value],) = emitter.value(value, Lanes([at]))
     if nest.stores:
-        with walk.vectors() as vectors:
+        with elements.vectors() as vectors:
             for lanes, valid in vectors:
                 emitter.stores(nest.stores, lanes, valid * exists)
     if nest.row_stores:
-        emitter.stores(nest.row_stores, Lanes([walk.row]), less(member, 1) * exists)
+        emitter.stores(nest.row_stores, Lanes([at]), less(member, 1) * exists)
 
-    length, capacity = nest.column.extent, team.held * team.threads * team.width
-    blocks = ceil_div(count, teams)
-    passes = [
-        *([value.body] for value in emitter.finished if isinstance(value, Reduce)),
-        [store.value for store in nest.stores],
-    ]
-    trips = [round_trips(values, emitter.finished) for values in passes]
-    waits = (
-        trips[0]
-        if team.held
-        else sum(trips) * ceil_div(length, team.threads * team.width * _VECTORS_PER_THREAD)
-    )
-    work = nest_work(
-        nest, blocks, BLOCK_THREADS, blocks * BLOCK_THREADS * writer.instructions, waits
-    )
-    if not team.held:
-        read = sum(bytes_read(values, emitter.finished) for values in passes)
-        work = replace(work, traffic=read + bytes_written(nest.stores))
-    return work, less(0, length) * less(length, capacity + 1) if team.held else 1
+    trips, traffic = elements.cost(blocks)
+    for walk in walks[1:]:
+        trips += 0 if walk.is_early and elements.is_early else walk.cost(blocks)[0]
+        traffic += count * walk.partial_bytes
+    instructions = blocks * BLOCK_THREADS * writer.instructions
+    work = nest_work(nest, blocks, BLOCK_THREADS, instructions, trips)
+    registers = maximum(work.registers, 16 + 2 * team.held * team.width)
+    work = replace(work, traffic=traffic + bytes_written(nest.stores), registers=registers)
+    return work, suits if elements.passes else 1
 
 
-def possible_teams(
-    nest: Nest, alignment: int, at_typical: Callable[[Size], int], may_bound: bool = True
-) -> list[Team]:
-    """The default is first."""
-    column = nest.column
-    assert column is not None
-    width = (
-        1
-        if nest.strided
-        else math.gcd(vector_width(nest, alignment), sizes.common_factor(column.extent))
-    )
-    vectors = at_typical(column.extent) // width
-    rows = at_typical(product(axis.extent for axis in nest.axes))
-    threads = _power_of_two(vectors / _VECTORS_PER_THREAD)
-    if nest.strided:
-        threads = min(threads, _WARP, _power_of_two(_BUSY_THREADS * 4 / max(rows, 1)))
-    else:
-        is_fixed = isinstance(column.extent, int)
-        threads = max(threads, min(_power_of_two(vectors), _WARP) if is_fixed else _WARP)
-        if rows * threads < _BUSY_THREADS:
-            threads = max(threads, _power_of_two(vectors))
-    threads = min(threads, BLOCK_THREADS)
-    room = min(_MOST_HELD, _MOST_UNROLLED // sum(1 for _ in nest.values()))
-    is_known = may_bound or (isinstance(column.extent, int) and alignment > 1)
+def _follows_from(value: Value, finished: Mapping[Value, str]) -> bool:
+    def is_uniform(operand: Value) -> bool:
+        if isinstance(operand, SizeValue):
+            return not sizes.indices(operand.size)
+        return operand in finished or isinstance(operand, Literal)
 
-    def team(threads: int, narrower: int) -> Team:
-        held = -(-vectors * (width // narrower) // threads)
-        return Team(threads, narrower, held if held * narrower <= room and is_known else 0)
-
-    most = _WARP if nest.strided else BLOCK_THREADS
-    counts = dict.fromkeys(min(max(int(threads * by), 1), most) for by in (1, 2, 0.5, 4, 0.25))
-    return [team(count, width >> n) for n in range(min(width.bit_length(), 2)) for count in counts]
-
-
-def _power_of_two(least: float) -> int:
-    return 1 << (max(math.ceil(least), 1) - 1).bit_length()
+    if isinstance(value, Choose) and sizes.indices(value.condition):
+        return False
+    return isinstance(value, Apply | Choose) and all(map(is_uniform, value.operands))
 
 
 def _unconditional_loads(values: Sequence[Value]) -> list[Load]:
@@ -142,50 +114,118 @@ def _unconditional_loads(values: Sequence[Value]) -> list[Load]:
 
 
 class _Walk:
-    """One thread's share of its row."""
+    """One thread's share of its team's elements, or of the results of its row's chunks."""
 
     def __init__(
-        self, emitter: Emitter, column: Axis, row: Mapping[Expr, Size], team: Team, member: Expr
+        self,
+        emitter: Emitter,
+        nest: Nest,
+        along: Axis,
+        row: Mapping[Expr, Size],
+        team: Team,
+        member: Expr,
     ) -> None:
-        self.row = row
-        self._emitter, self._column, self._team, self._member = emitter, column, team, member
-        self._count = column.extent // team.width
-        self._numbers = itertools.count()  # Each reduction has shared memory of its own.
-        self.held = [self._held_vector(member + n * team.threads) for n in range(team.held)]
+        self.variable = along.variable
+        self._emitter, self._nest, self._row = emitter, nest, row
+        self._team, self._member = team, member
+        self._chunks = nest.chunks if along is nest.column else None
+        self._total = along.extent // team.width  # Vectors, as is the next.
+        self._span = self._chunks.size // team.width if self._chunks else self._total
+        self._longest = minimum(self._span, self._total)
+        # The values of each pass, with the condition under which it runs.
+        self.passes: list[tuple[list[Value], Size]] = [
+            ([value.body], value.only_if)
+            for value in nest.values()
+            if isinstance(value, Reduce) and value.variable == along.variable
+        ]
+        if nest.stores and along is nest.column:
+            self.passes.append(([store.value for store in nest.stores], 1))
+        self.is_early = 0 < team.held * team.width <= MOST_HELD // 2
+        # The general kernel is kept small, unless it is the only one that there is for chunks.
+        is_general = emitter.alignment == 1 and not (nest.chunks and nest.chunks.is_certain)
+        self._unroll = 1 if is_general else LOADS_IN_FLIGHT
+        self._first, self._count = self._range()
+
+    def load_early(self) -> None:
+        """So that no load waits for a reduction."""
+        certain = [value for values, runs in self.passes if runs == 1 for value in values]
+        for lanes, _ in self._held if self.passes else ():
+            for load in _unconditional_loads(certain) if self.is_early else ():
+                self._emitter.value(load, lanes)
 
     @contextmanager
     def vectors(self) -> Iterator[Sequence[tuple[Lanes, Size]]]:
         """The lanes of each vector, with the condition that it lies in the row."""
-        if self.held:
-            yield self.held
+        if self._held:
+            yield self._held
         else:
-            unroll = _VECTORS_PER_THREAD if self._emitter.alignment > 1 else 1
-            count, step = self._count, self._team.threads
-            with self._emitter.writer.loop(count, count, self._member, step, unroll) as vector:
+            bounds = self._count, self._longest, self._member, self._team.threads
+            with self._emitter.writer.loop(*bounds, self._unroll) as vector:
                 yield [(self._lanes(vector), 1)]
 
-    def reduce(self, value: Reduce, strided: bool) -> str:
+    def reduce(self, value: Reduce, number: int) -> str:
         writer, kind = self._emitter.writer, dtypes.register_type(value.dtype)
         share = writer.variable(kind, dtypes.spell(value.identity, value.dtype))
-        with self.vectors() as vectors:
-            for lanes, valid in vectors:
-                names = self._emitter.value(value.body, lanes)
-                with writer.when(valid):
-                    for name in names:
-                        writer.line(f"{share} = {value.combine}({share}, {name});")
-        across = "across_strided_row" if strided else "across_row"
-        function = f"{across}<{self._team.threads}, {next(self._numbers)}>"
-        combine = f"[]({kind} a, {kind} b) {{ return {value.combine}(a, b); }}"
-        return writer.variable(kind, f"{function}({share}, {combine})")
+        with writer.repeated(value.only_if), writer.when(value.only_if):
+            with self.vectors() as vectors:
+                for lanes, valid in vectors:
+                    names = self._emitter.value(value.body, lanes)
+                    with writer.when(valid):
+                        for name in names:
+                            writer.line(f"{share} = {value.combine}({share}, {name});")
+            threads, strided = self._team.threads, self._nest.strided
+            arguments = f"{share}, []({kind} a, {kind} b) {{ return {value.combine}(a, b); }}"
+            if not isinstance(threads, int):
+                arguments += f", {writer.size(threads)}"
+            across = "across_strided_row" if strided else "across_row"
+            fixed = threads if isinstance(threads, int) else 0
+            writer.line(f"{share} = {across}<{fixed}, {number}>({arguments});")
+            shuffles = sizes.apply("ceil_log2", minimum(threads, WARP))
+            writer.instructions += 2 * (threads if strided else shuffles + threads // WARP)
+        return share
 
-    def _held_vector(self, wanted: Size) -> tuple[Lanes, Size]:
-        """Past the end of the row it repeats the last vector, so that no load has a condition."""
-        writer, valid = self._emitter.writer, less(wanted, self._count)
-        vector = wanted if valid == 1 else promised(minimum(wanted, self._count - 1))
-        return self._lanes(writer.index(writer.size(vector), self._count)), valid
+    def cost(self, blocks: Size) -> tuple[Size, Size]:
+        """The round trips of one block, and the bytes that all of them fetch from L2."""
+        known = self._emitter.finished
+        waits = [runs * round_trips(values, known) for values, runs in self.passes]
+        longest = reduce(maximum, [0, *waits])
+        if self._team.held:
+            once = bytes_read((value for values, _ in self.passes for value in values), known)
+            return longest + (not self.is_early and bool(self._nest.stores)), once
+        reads = [runs * bytes_read(values, known) for values, runs in self.passes]
+        once = reduce(maximum, [0, *reads])
+        is_evicted = less(blocks * CACHED_BYTES, once)
+        trips = ceil_div(self._longest, self._team.threads * self._unroll)
+        return trips * select(is_evicted, sum(waits), longest), select(is_evicted, sum(reads), once)
 
-    def _lanes(self, vector: Size) -> Lanes:
-        width = self._team.width
-        return Lanes(
-            [{**self.row, self._column.variable: vector * width + n} for n in range(width)]
+    @property
+    def partial_bytes(self) -> Size:
+        """What one team reads of the chunks' results."""
+        return sum(runs * self._total * dtypes.item_bytes(v.dtype) for (v,), runs in self.passes)
+
+    def _range(self) -> tuple[Size, Size]:
+        """The team's first vector, and how many it has."""
+        if self._chunks is None or (chunk := sizes.substitute(self._chunks.own, self._row)) == 0:
+            return 0, self._total
+        writer = self._emitter.writer
+        first = writer.index(writer.size(chunk * self._span), self._total)
+        if sizes.exact_quotient(self._total, self._span) is not None:
+            return first, self._span
+        return first, writer.index(
+            writer.size(minimum(self._total - first, self._span)), self._span + 1
         )
+
+    @cached_property
+    def _held(self) -> list[tuple[Lanes, Size]]:
+        """Past the end of the row it repeats the last vector, so that no load has a condition."""
+        held = []
+        for wanted in (self._member + n * self._team.threads for n in range(self._team.held)):
+            valid = less(wanted, self._count)
+            vector = wanted if valid == 1 else promised(minimum(wanted, self._count - 1))
+            held.append((self._lanes(vector), valid))
+        return held
+
+    def _lanes(self, within: Size) -> Lanes:
+        writer, width = self._emitter.writer, self._team.width
+        vector = writer.index(writer.size(self._first + within), self._total)
+        return Lanes([{**self._row, self.variable: vector * width + n} for n in range(width)])

@@ -15,7 +15,7 @@ from onnxweave.kernels.matrix.choices import attention_choices, product_choices
 from onnxweave.kernels.matrix.nests import AttentionNest, ProductNest
 from onnxweave.kernels.pointwise import pointwise_settings
 from onnxweave.kernels.region import Part, Region
-from onnxweave.kernels.rows import possible_teams
+from onnxweave.kernels.teams import possible_teams
 from onnxweave.kernels.variants import best_case
 from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.sizes import Size, product
@@ -24,7 +24,7 @@ from onnxweave.sizes import Size, product
 def choices(region: Region) -> list[list[Choice]]:
     """For each part: the default, then the others, of which a product's go by estimated time.
 
-    There are none for a part whose rows are spread over two launches.
+    There are none for a part whose rows are spread over several launches.
     """
     best = best_case(region)
     return [_choices(best, part) for part in best.parts]
@@ -44,7 +44,7 @@ def _choices(region: Region, part: Part) -> list[Choice]:
         alone = replace(region, parts=(replace(part, chunks=chunks, setting={}),))
         return lower_region(alone)[0][0]
 
-    if part.product is None and part.chunks > 1:
+    if part.spread and part.spread.chunks != 1:
         return []
     nest = first_nest(1)
     if isinstance(nest, Nest):
@@ -63,8 +63,9 @@ def _memory_bound(nest: Nest, at_typical: Callable[[Size], int]) -> Iterator[Cho
     moved = count * sum(item_bytes(value.dtype) for value in accessed)
     if nest.column:
         for team in possible_teams(nest, WIDEST_ACCESS, at_typical):
-            blocks = math.ceil(points * team.threads / BLOCK_THREADS)
-            setting = {"row_threads": team.threads, "width": team.width}
+            threads = at_typical(team.threads)
+            blocks = math.ceil(points * threads / BLOCK_THREADS)
+            setting = {"row_threads": threads, "width": team.width}
             yield Choice(setting, blocks, max(team.held, 1) * team.width, flops, moved)
     else:
         for setting in pointwise_settings(nest, WIDEST_ACCESS):

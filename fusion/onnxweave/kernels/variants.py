@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from onnxweave import sizes
-from onnxweave.kernels.dtypes import item_bytes
+from onnxweave.kernels.assumptions import (
+    Assumption,
+    broadcast_as_typical,
+    divisible,
+    spread_as_typical,
+)
 from onnxweave.kernels.emit import WIDEST_ACCESS
 from onnxweave.kernels.generate import Source, Style, generate
-from onnxweave.kernels.lower import lower_region
+from onnxweave.kernels.lower import lower_region, with_spreads
 from onnxweave.kernels.region import Region
-from onnxweave.sizes import Expr, Size, equal, less, product, substitute
+from onnxweave.kernels.spread import Regrouped
+from onnxweave.sizes import Size, less, product
 
 # Tensors with fewer elements take 32-bit indices, with room for the threads past the last element.
 NARROW_LIMIT = 2**31 - 2**16
@@ -26,35 +33,48 @@ class Variant:
     alignment: int
 
 
-@dataclass(frozen=True)
-class _Assumption:
-    """`region` as it is when `condition` holds. `defined` gives the symbols that are new in it."""
-
-    region: Region
-    condition: Size
-    defined: Mapping[Expr, Size]
-
-    def rewritten(self, rewrites: Mapping[Expr, Size], condition: Size) -> _Assumption:
-        region = self.region.map_sizes(lambda size: substitute(size, rewrites))
-        return _Assumption(region, self.condition * condition, self.defined)
-
-
 def variants(region: Region) -> list[list[Variant]]:
-    """For each launch of the region, its variants: best first, and the last for every input."""
-    as_typical, bits = _broadcast_as_typical(region), _typical_bits(region)
-    found = [
-        _launches(_divisible(as_typical), Style(bits, WIDEST_ACCESS, True, may_be_thin=True)),
-        _launches(as_typical, Style(bits, WIDEST_ACCESS)),
-        _launches(_Assumption(region, 1, {}), Style(32 if _is_narrow(region) == 1 else 64, 1)),
-    ]
+    """For each launch of the region, its variants: best first, and the last for every input.
+
+    Any launch but the last may have no blocks at some sizes.
+    """
+    base = with_spreads(region)
+    as_typical, bits = broadcast_as_typical(base), _typical_bits(region)
+    best = Style(bits, WIDEST_ACCESS, may_bound=True, may_be_thin=True)
+    assumed = [(_best(as_typical), best), (as_typical, Style(bits, WIDEST_ACCESS))]
     if region.typical and region.has_products:
-        found.insert(1, _launches(as_typical, Style(bits, WIDEST_ACCESS, may_be_thin=True)))
-    return [_distinct(launch) for launch in zip(*found, strict=True)]
+        assumed.insert(1, (as_typical, Style(bits, WIDEST_ACCESS, may_be_thin=True)))
+    general = _launches(base, Style(32 if _is_narrow(region) == 1 else 64, 1))
+    found = [[variant] for variant in general]
+    # A launch that is typically empty is not worth the time that faster variants take to compile.
+    launched = _launched(base.region)
+    for assumption, style in reversed(assumed):
+        with suppress(Regrouped):
+            for launch, variant in zip(
+                found[::-1], _launches(assumption, style, launched)[::-1], strict=False
+            ):
+                launch.insert(0, variant)
+    return list(map(_distinct, found))
+
+
+def launch_count(region: Region) -> int:
+    """How many of its launches have blocks at the typical sizes, if the tensors are not empty."""
+    return _launched(with_spreads(region).region)
+
+
+def _launched(region: Region) -> int:
+    spreads = (part.spread for part in region.parts if part.spread)
+    counts = (max(how.stages) + 2 for how in spreads if region.at_typical(how.chunks) > 1)
+    return max(counts, default=1 + any(part.chunks > 1 for part in region.parts))
 
 
 def best_case(region: Region) -> Region:
     """As its first variant sees it."""
-    return _divisible(_broadcast_as_typical(region)).region
+    return _best(broadcast_as_typical(with_spreads(region))).region
+
+
+def _best(as_typical: Assumption) -> Assumption:
+    return divisible(spread_as_typical(as_typical))
 
 
 def _distinct(candidates: Sequence[Variant]) -> list[Variant]:
@@ -63,16 +83,14 @@ def _distinct(candidates: Sequence[Variant]) -> list[Variant]:
     return [variant for variant in candidates if any(variant is kept for kept in by_code.values())]
 
 
-def _launches(assumption: _Assumption, style: Style) -> Iterator[Variant]:
-    def outside(size: Size) -> Size:
-        return substitute(size, assumption.defined)
-
-    region = assumption.region
+def _launches(assumption: Assumption, style: Style, most: int = 0) -> list[Variant]:
+    """A variant of each launch, or only of the last `most`."""
+    region, outside = assumption.region, functools.cache(assumption.outside)
     narrow = _is_narrow(region) if style.index_bits == 32 else 1
-    for nests in lower_region(region):
-        sources = [generate(nest, style, region.at_typical) for nest in nests]
+
+    def variant(sources: Sequence[Source]) -> Variant:
         condition = assumption.condition * narrow * product({s.condition: 0 for s in sources})
-        yield Variant(
+        return Variant(
             tuple(
                 replace(
                     s,
@@ -85,6 +103,11 @@ def _launches(assumption: _Assumption, style: Style) -> Iterator[Variant]:
             outside(condition),
             style.alignment,
         )
+
+    return [
+        variant([generate(nest, style, region.at_typical) for nest in nests])
+        for nests in lower_region(region)[-most:]
+    ]
 
 
 def _is_narrow(region: Region) -> Size:
@@ -99,49 +122,3 @@ def _is_narrow(region: Region) -> Size:
 
 def _typical_bits(region: Region) -> int:
     return 32 if region.at_typical(_is_narrow(region)) else 64
-
-
-def _broadcast_as_typical(region: Region) -> _Assumption:
-    """Assumes that an axis is broadcast only if it is at the typical sizes."""
-    assumption = _Assumption(region, 1, {})
-    while rewrite := next(_open_broadcasts(assumption.region), None):
-        assumption = assumption.rewritten(dict([rewrite]), equal(*rewrite))
-    return assumption
-
-
-def _open_broadcasts(region: Region) -> Iterator[tuple[Expr, Size]]:
-    for step in region.steps:
-        for source, target in step.operator.broadcasts():
-            for extent, full in zip(reversed(source), reversed(target), strict=False):
-                if extent == full or isinstance(extent, int):
-                    continue
-                stretched = region.at_typical(extent) == 1 != region.at_typical(full)
-                for old, new in [(extent, 1)] if stretched else [(extent, full), (full, extent)]:
-                    if isinstance(old, Expr) and _can_rewrite(old, new):
-                        yield old, new
-
-
-def _can_rewrite(old: Expr, new: Size) -> bool:
-    atom = sizes.as_atom(old)
-    return atom is not None and atom.op == "symbol" and substitute(new, {old: 0}) == new
-
-
-def _divisible(assumption: _Assumption) -> _Assumption:
-    """Assumes that every innermost size is a whole number of vectors."""
-    region = assumption.region
-    widths: dict[Expr, int] = {}
-    for tensor in region.tensors:
-        last = next((extent for extent in reversed(tensor.shape) if extent != 1), 1)
-        if isinstance(last, Expr) and _can_rewrite(last, 1):
-            width = min(WIDEST_ACCESS // item_bytes(tensor.dtype), 8)
-            widths[last] = max(widths.get(last, 1), width)
-    vectors = {size: sizes.symbol(f"{size}_vectors") for size in widths}
-    typical = {vectors[s]: -(-region.typical[s] // width) for s, width in widths.items()}
-    return _Assumption(
-        replace(region, typical={**region.typical, **typical}),
-        assumption.condition,
-        {vectors[size]: size // width for size, width in widths.items()},
-    ).rewritten(
-        {size: vectors[size] * width for size, width in widths.items()},
-        product(equal(size % width, 0) for size, width in widths.items()),
-    )

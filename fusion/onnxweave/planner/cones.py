@@ -13,7 +13,6 @@ import onnx_ir as ir
 from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.loops import Rows, Shape
 from onnxweave.kernels.operators.base import Kind, Operator
-from onnxweave.kernels.spread import chunk_count
 from onnxweave.planner import neighbours
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.sizes import product
@@ -39,7 +38,6 @@ class Cone:
     terms: Mapping[tuple[ir.Value, Hashable], int]  # With the cost of each.
     rows: Rows | None = None
     per_row: bool = False
-    chunks: int = 1  # The blocks that each row is spread over.
     paths: tuple[neighbours.Path, ...] = ()
 
     @property
@@ -68,7 +66,7 @@ def grow(
     paths: list[tuple[neighbours.Path, ...]] | None = [()] * len(node.outputs)
     if any(cone.paths for cone in within.values()):
         paths = neighbours.paths_after(node, within, facts)
-    if paths is None or (rows := _rows(operator, within, facts)) is None:
+    if paths is None or (rows := _rows(operator, within)) is None:
         return None
     reads = facts.at_typical(operator.reads())
     evaluations = reads * sum(facts.at_typical(output.count) for output in operator.outputs)
@@ -115,25 +113,21 @@ def _is_wasteful(cone: Cone, repeats: int) -> bool:
     return cone.cost > _FREE_COST and repeats * cone.cost > _LAUNCH_COST
 
 
-def _rows(operator: Operator, within: Mapping[int, Cone], facts: KernelFacts) -> Cone | None:
+def _rows(operator: Operator, within: Mapping[int, Cone]) -> Cone | None:
     """The rows that the results belong to, or None if the operator would leave its inputs' rows."""
     reduced = {position: cone for position, cone in within.items() if cone.rows}
-    found = {(cone.rows, cone.chunks) for cone in reduced.values()}
     own = operator.rows if operator.rows and operator.rows.length != 1 else None
-    if own:
-        count, length = facts.at_typical(own.outer * own.inner), facts.at_typical(own.length)
-        found.add((own, chunk_count(count, length) if operator.single_pass and not reduced else 1))
+    found = {own, *(cone.rows for cone in reduced.values())} - {None}
     if len(found) > 1:
         return None
     for position, cone in reduced.items():
         shape = operator.operand(position).shape
         target = operator.x.shape if operator.kind is Kind.ROW else operator.shape
-        if not operator.aligned(position) or (own and (cone.per_row or cone.chunks > 1)):
+        if not operator.aligned(position) or (own and cone.per_row):
             return None
         if operator.kind is not Kind.VIEW and not _stays_in_row(cone, shape, target):
             return None
-    rows, chunks = found.pop() if found else (None, 1)
-    return Cone({}, rows, chunks=chunks)
+    return Cone({}, found.pop() if found else None)
 
 
 def _stays_in_row(cone: Cone, shape: Shape, target: Shape) -> bool:
@@ -142,7 +136,7 @@ def _stays_in_row(cone: Cone, shape: Shape, target: Shape) -> bool:
     stretched = [axis for axis, extent in enumerate(padded) if extent != target[axis]]
     if not stretched:
         return True
-    is_plain = cone.per_row and cone.chunks == 1 and all(padded[axis] == 1 for axis in stretched)
+    is_plain = cone.per_row and all(padded[axis] == 1 for axis in stretched)
     along = Rows.of(target, stretched)
     return is_plain and along == cone.rows and not along.scattered
 

@@ -130,7 +130,7 @@ def _takes_norm(node: ir.Node, position: int, cone: Cone, facts: KernelFacts) ->
         operator.sums_rows
         and isinstance(rows, int)
         and 0 < rows <= THIN
-        and (cone.rows, cone.per_row, cone.chunks) == (Rows(rows, depth, 1), False, 1)
+        and (cone.rows, cone.per_row) == (Rows(rows, depth, 1), False)
         and chunks_of(node, facts) == 1
     )
 

@@ -12,6 +12,7 @@ from onnxweave import sizes
 from onnxweave.analysis.index_bounds import index_checks
 from onnxweave.kernels.loops import TensorType
 from onnxweave.kernels.region import Part, Region, Step
+from onnxweave.kernels.variants import launch_count
 from onnxweave.planner.cones import Cone, cones_of, data_inputs
 from onnxweave.planner.groups import Group
 from onnxweave.planner.kernel_facts import KernelFacts
@@ -40,9 +41,10 @@ class Site:
     members: tuple[tuple[ir.Node, ...], ...]  # The nodes behind each part.
     index_checks: tuple[tuple[Size, str], ...]  # In the symbols of `input_types`.
 
-    @property
+    @functools.cached_property
     def launches(self) -> int:
-        return 1 + any(part.chunks > 1 for part in self.region.parts)
+        """At the typical sizes."""
+        return launch_count(self.region)
 
     @functools.cached_property
     def kind(self) -> str:
@@ -59,7 +61,7 @@ def lift(group: Group, facts: KernelFacts) -> Site:
     plain = _parts([value for value in group.outputs if not cones[value].paths], cones, facts)
     parts = (
         *routed_parts(nodes, group.outputs, cones, numbers, facts),  # The longest to run go first.
-        *(Part(tuple(map(numbers.__getitem__, p)), home.rows, home.chunks) for p, home in plain),
+        *(Part(tuple(map(numbers.__getitem__, p)), home.rows) for p, home in plain),
     )
     region = Region(
         tensors=tuple(facts.types[value] for value in numbers),
@@ -133,7 +135,7 @@ def _parts(
     passing = {
         (term, sizes.product(cone.rows.shape)): cone
         for value in outputs
-        if (cone := cones[value]).rows and cone.chunks == 1 and not cone.rows.scattered
+        if (cone := cones[value]).rows and not cone.rows.scattered
         for term in shared(value)
     }
     homes = {}
@@ -146,7 +148,7 @@ def _parts(
     def links() -> Iterator[tuple[ir.Value, ir.Value]]:
         first_user: dict[object, ir.Value] = {}
         for value, home in homes.items():
-            domain = home.rows or facts.types[value].count, home.chunks
+            domain = home.rows or facts.types[value].count
             for term in shared(value):
                 yield value, first_user.setdefault((term, domain), value)
 

@@ -98,11 +98,6 @@ class Operator(ABC):
     def rows(self) -> Rows | None:
         return None
 
-    @property
-    def single_pass(self) -> bool:
-        """Whether it reduces each row once and gives one element for it."""
-        return False
-
     @classmethod
     def input_types(cls, name: str) -> frozenset[DataType]:
         """What the first input may be."""

@@ -10,6 +10,7 @@ from onnx_ir import DataType
 from onnxweave.errors import Unsupported
 from onnxweave.kernels.dtypes import FLOATS
 from onnxweave.kernels.loops import Index, Literal, Rows, Shape, TensorType, Value, compute
+from onnxweave.kernels.operators import merges
 from onnxweave.kernels.operators.base import Operator, Read
 from onnxweave.kernels.operators.reductions import RowOperator
 from onnxweave.sizes import Size, equal, exact_quotient, product
@@ -25,15 +26,15 @@ class _Normalisation(RowOperator):
     def statistics(self, row: Value) -> tuple[Value, Value]:
         """The mean and the inverse deviation. Two passes, which stay exact far from zero."""
         mean = self.mean(row) if self.centres else Literal(row.dtype, 0)
-        centred = compute("{0} - {1}", row, mean)
+        centred = merges.difference(row, mean)
         epsilon = Literal(row.dtype, self.attributes.get("epsilon", self.default_epsilon))
         return mean, compute(
-            "1 / sqrt({0} + {1})", self.mean(compute("{0} * {0}", centred)), epsilon
+            "1 / sqrt({0} + {1})", self.mean(compute("multiply({0}, {0})", centred)), epsilon
         )
 
     def normalised(self, x: Value, row: Value, scale: Value, bias: Value | None) -> Value:
         mean, inverse = self.statistics(row)
-        unit = compute("{0} * {1}", compute("{0} - {1}", x, mean), inverse)
+        unit = compute("{0} * {1}", merges.difference(x, mean), inverse)
         if bias is None:
             return compute("{0} * {1}", unit, scale, dtype=self.dtype)
         return compute("fma({T}({0}), {T}({1}), {T}({2}))", unit, scale, bias, dtype=self.dtype)

@@ -10,8 +10,19 @@ from onnx_ir import DataType
 
 from onnxweave.errors import Unsupported
 from onnxweave.kernels import dtypes
-from onnxweave.kernels.indexing import column_index, index_of, offset_of, reshape_index
-from onnxweave.kernels.loops import Index, Reduce, Rows, SizeValue, TensorType, Value, compute
+from onnxweave.kernels.indexing import column_index, index_of, offset_of, reshape_index, split_index
+from onnxweave.kernels.loops import (
+    Count,
+    Index,
+    Merge,
+    Reduce,
+    Rows,
+    SizeValue,
+    TensorType,
+    Value,
+    compute,
+)
+from onnxweave.kernels.operators import merges
 from onnxweave.kernels.operators.base import Kind, Operator, Read, normal_axis
 from onnxweave.sizes import Size, equal, indices, less
 
@@ -43,7 +54,7 @@ class RowOperator(Operator):
         if indices(self.column) & (indices(outer) | indices(inner)):
             raise Unsupported("its rows do not line up with those of the kernel")
         if not rows.scattered:
-            return reshape_index((outer, self.column, inner), rows.shape, self.x.shape)
+            return split_index((outer, self.column, inner), rows.shape, self.x.shape)
         kept = [axis for axis in range(len(self.x.shape)) if axis not in self.reduced_axes()]
         row = offset_of((outer, inner), (rows.outer, rows.inner))
         source: dict[int, Size] = {}
@@ -55,44 +66,47 @@ class RowOperator(Operator):
     def x_count(self) -> Size:
         return self.rows.outer * self.rows.length * self.rows.inner
 
-    def fold(self, combine: str, identity: float, body: Value) -> Value:
+    def fold(self, combine: str, identity: float, body: Value, merge: Merge | None = None) -> Value:
         if isinstance(self.column, int):
             return body
-        return Reduce(body.dtype, combine, identity, self.column, self.rows.length, body)
+        merge = merge or (merges.of_sum(body) if combine == "add" else None)
+        return Reduce(body.dtype, combine, identity, self.column, self.rows.length, body, merge)
 
-    def total(self, body: Value) -> Value:
-        return self.fold("add", 0, body)
+    def total(self, body: Value, merge: Merge | None = None) -> Value:
+        return self.fold("add", 0, body, merge)
 
     def largest(self, body: Value) -> Value:
         return self.fold("larger", dtypes.lowest(body.dtype), body)
 
-    def mean(self, body: Value) -> Value:
-        return self.per_element(self.total(body))
-
-    def per_element(self, total: Value) -> Value:
-        length = SizeValue(total.dtype, self.rows.length)  # ORT's mean of nothing is 0.
-        return compute("{0} / max({1}, {T}(1))", total, length)
+    def mean(self, body: Value, zero: float = 0) -> Value:
+        """ORT's mean of nothing is 0."""
+        total = self.fold("add", zero, body)
+        return compute(
+            "{1} == 0 ? {T}(0) : {0} / {1}", total, Count(total.dtype, self.rows.length, total)
+        )
 
 
 @dataclass(frozen=True)
 class _Reduction:
     apply: Callable[[RowOperator, Value], Value]
     types: frozenset[DataType] = dtypes.NUMBERS
-    single_pass: bool = True
 
 
 def _log_sum_exp(operator: RowOperator, x: Value) -> Value:
-    shift = compute("isinf({0}) ? {T}(0) : {0}", operator.largest(x))
-    return compute("log({0}) + {1}", operator.total(compute("exp({0} - {1})", x, shift)), shift)
+    peak = operator.largest(x)
+    return compute(
+        "isinf({1}) ? {1} : log({0}) + {1}", operator.total(merges.exponential(x, peak)), peak
+    )
+
+
+def _zero(operator: RowOperator) -> float:
+    """In ORT, a row of -0 sums to -0 along the last axes, and to +0 along others."""
+    return 0 if operator.rows.inner != 1 or operator.rows.scattered else -0.0
 
 
 def _sum(operator: RowOperator, x: Value) -> Value:
-    """In ORT, a row of -0 sums to -0 along the last axes, and to +0 along others."""
-    rows = operator.rows
-    if rows.inner != 1 or rows.scattered:
-        return operator.total(x)
-    is_empty = SizeValue(DataType.BOOL, equal(rows.length, 0))
-    return compute("{1} ? {T}(0) : {0}", operator.fold("add", -0.0, x), is_empty)
+    is_empty = SizeValue(DataType.BOOL, equal(operator.rows.length, 0))
+    return compute("{1} ? {T}(0) : {0}", operator.fold("add", _zero(operator), x), is_empty)
 
 
 def _squares(operator: RowOperator, x: Value) -> Value:
@@ -101,7 +115,7 @@ def _squares(operator: RowOperator, x: Value) -> Value:
 
 REDUCTIONS: Mapping[str, _Reduction] = {
     "ReduceSum": _Reduction(_sum),
-    "ReduceMean": _Reduction(lambda op, x: op.per_element(_sum(op, x))),
+    "ReduceMean": _Reduction(lambda op, x: op.mean(x, _zero(op))),
     "ReduceMax": _Reduction(RowOperator.largest, dtypes.ALL),
     "ReduceMin": _Reduction(
         lambda op, x: op.fold("smaller", dtypes.highest(x.dtype), x), dtypes.ALL
@@ -111,7 +125,7 @@ REDUCTIONS: Mapping[str, _Reduction] = {
     "ReduceL2": _Reduction(lambda op, x: compute("sqrt({0})", _squares(op, x)), dtypes.FLOATS),
     "ReduceSumSquare": _Reduction(_squares),
     "ReduceLogSum": _Reduction(lambda op, x: compute("log({0})", op.total(x)), dtypes.FLOATS),
-    "ReduceLogSumExp": _Reduction(_log_sum_exp, dtypes.FLOATS, single_pass=False),
+    "ReduceLogSumExp": _Reduction(_log_sum_exp, dtypes.FLOATS),
     "GlobalAveragePool": _Reduction(RowOperator.mean, dtypes.FLOATS),
     "GlobalMaxPool": _Reduction(RowOperator.largest, dtypes.FLOATS),
 }
@@ -131,10 +145,6 @@ class Reduction(_Reducing):
     @classmethod
     def input_types(cls, name: str) -> frozenset[DataType]:
         return REDUCTIONS[name].types
-
-    @property
-    def single_pass(self) -> bool:
-        return REDUCTIONS[self.name].single_pass
 
     def reduced_axes(self) -> Sequence[int]:
         rank = len(self.x.shape)
@@ -200,7 +210,8 @@ class ArgExtreme(_Reducing):
         rank = "{0} == 0 && {2} != {2} ? -1 : {2} != {3} ? {1} : " + (
             "{1} - 1 - {0}" if last else "{0}"
         )
-        winner = self.fold("smaller", 2**63 - 1, compute(rank, column, length, x, best))
+        merge = merges.around(best, "{0} < 0 || {1} == {2} ? {0} : {3}", whole=[length])
+        winner = self.fold("smaller", 2**63 - 1, compute(rank, column, length, x, best), merge)
         return compute("{0} < 0 ? 0 : " + ("{1} - 1 - {0}" if last else "{0}"), winner, length)
 
 
@@ -224,10 +235,15 @@ class Softmax(RowOperator):
         peak = self.largest(row)
         if self.name == "LogSoftmax":
             # The peak's own term is 1, which would swallow the rest: add it inside log1p.
-            rest = self.total(compute("{0} - {1} == 0 ? 0 : exp({0} - {1})", row, peak))
-            peaks = self.total(compute("{0} == {1}", row, peak))
+            peaks = self.total(
+                compute("{0} == {1}", row, peak), merges.around(peak, "{1} == {2} ? {0} : 0")
+            )
+            rest = self.total(
+                compute("{0} - {1} == 0 ? 0 : exp({0} - {1})", row, peak),
+                merges.around(peak, merges.BELOW_THE_PEAK, own=[peaks]),
+            )
             logarithm = compute("log1p({0} + ({1} - 1))", rest, peaks)
             return compute("{0} - {1} - {2}", read(0, index), peak, logarithm)
-        total = self.total(compute("exp({0} - {1})", row, peak))
-        exponential = compute("exp({0} - {1})", read(0, index), peak)
+        total = self.total(merges.exponential(row, peak))
+        exponential = merges.exponential(read(0, index), peak)
         return compute("{0} * {1}", exponential, compute("1 / {0}", total))
