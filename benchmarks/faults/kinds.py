@@ -17,6 +17,7 @@ from onnxweave.build import kernels as build
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.kernels.variants import variants
 from onnxweave.passes.simplify import remove_unused, simplify
+from onnxweave.planner import regions
 
 KINDS = ("sign", "index", "bound", "dropped")
 
@@ -86,7 +87,7 @@ def kernel_faults(source: str) -> Iterator[Fault]:
                 kind,
                 f"{source[start:end].strip()}  ->  {line.strip()}",
                 planted(source[:start] + line + source[end:]),
-                lambda: mock.patch.object(build, "variants", from_this_variant),
+                lambda: mock.patch.object(regions, "variants", from_this_variant),
             )
 
 
@@ -110,7 +111,7 @@ def _in_simplifier(
 
     def plant() -> ExitStack:
         stack = ExitStack()
-        for module in ("passes.prepare", "verification.search"):
+        for module in ("passes.run", "verification.search"):
             stack.enter_context(mock.patch(f"onnxweave.{module}.simplify", faulty))
         return stack
 

@@ -28,12 +28,12 @@ from onnxweave.kernel import Kernel
 from onnxweave.kernels.lower import scratch_bytes
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators import PRODUCTS
-from onnxweave.kernels.settings import choices, tuned
+from onnxweave.kernels.settings import choices
+from onnxweave.kernels.variants import Variant
 from onnxweave.measure.timing import samples_in_turn
 from onnxweave.planner.groups import Group
 from onnxweave.planner.kernel_facts import KernelFacts
-from onnxweave.planner.policy import Policy
-from onnxweave.planner.regions import lift
+from onnxweave.planner.regions import lift, scheduled
 from onnxweave.runtime.sessions import session
 from onnxweave.verification.compare import FLOAT_TOLERANCE, HALF_TOLERANCE, compare
 
@@ -83,7 +83,7 @@ class Contest:
             precision == "tf32",
         )
         graph = ir.from_proto(_model(case, "float16" if precision == "fp16" else "float")).graph
-        facts = KernelFacts.under(graph, case.inputs, Policy("own", target))
+        facts = KernelFacts.under(graph, case.inputs, target)
         arrays, expected = _tensors(case, facts)
         forms = self._own_forms(list(graph), facts)
         try:
@@ -159,7 +159,7 @@ class Contest:
         self, node: ir.Node, facts: KernelFacts, arrays: Arrays
     ) -> Callable[[Arrays], Launch]:
         names = [str(value.name) for value in (*node.inputs, *node.outputs) if value]
-        (a, b, c), tf32 = (arrays[name] for name in names), facts.matrix.target.tf32
+        (a, b, c), tf32 = (arrays[name] for name in names), facts.matrix.tf32
         if node.op_type == "Conv":
             if not self._cudnn:
                 raise Unsupported("cuDNN is not installed")
@@ -175,22 +175,23 @@ class Contest:
     def _fused(
         self, nodes: Sequence[ir.Node], facts: KernelFacts, setting: Mapping[str, int]
     ) -> Form:
-        site = lift(_group(nodes), facts)
-        region = tuned(site.region, {0: setting})
+        site = scheduled(lift(_group(nodes), facts), {f"0.{k}": v for k, v in setting.items()})
+        region = site.region
         values = [*enumerate(site.inputs), *zip(region.outputs, site.outputs, strict=True)]
         scratch = {
             number: np.empty(region.at_typical(size), np.uint8)
             for number, size in enumerate(scratch_bytes(region), len(region.tensors))
         }
 
-        def bind(generated: build.Generated, arrays: Arrays) -> Launch:
-            (member,), (source,) = generated.members, generated.variant.sources
+        def bind(variant: Variant, arrays: Arrays) -> Launch:
+            (source,) = variant.sources
+            member = build.member(source)
             tensors = scratch | {number: arrays[str(value.name)] for number, value in values}
             grid = region.at_typical(source.blocks), 1, 1
             kernel = Kernel(member.ptx, member.entry, grid, (source.threads, 1, 1))
             return self._device.prepared(Call(kernel, tuple(tensors[n] for n in source.tensors)))
 
-        return [functools.partial(bind, g) for (g,) in build.generate(region, typical_only=True)]
+        return [functools.partial(bind, variant) for variant in build.typical_variants(site)]
 
 
 def _group(nodes: Sequence[ir.Node]) -> Group:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
+import onnx_ir as ir
+
 from benchmarks.gpu_checks.compare import as_original
 from benchmarks.gpu_checks.device import Array, Device
 from benchmarks.gpu_checks.encoder import Encoder
@@ -17,17 +19,21 @@ from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2, Outcome, Parts, Timing
 from benchmarks.gpu_checks.target import Target
 from onnxweave import Options, Unsupported, session
 from onnxweave.analysis.weights import is_weight, read_weight
-from onnxweave.build import kernels as build
+from onnxweave.build.compiled import typical_call
 from onnxweave.cuda.stream import Stream
 from onnxweave.kernels.operators.base import Kind
+from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer
 from onnxweave.measure.programs import KernelStep, Program, ProgramWriter
 from onnxweave.measure.replay import load_code
 from onnxweave.measure.timing import samples_in_turn
 from onnxweave.measure.unfused import site_of_one, write_call, write_view
+from onnxweave.model.input_shapes import resolve_inputs
+from onnxweave.model.normalise import normalise
 from onnxweave.model.workspace import temporary_workspace
-from onnxweave.planner.regions import Site
-from onnxweave.planning import Planner
+from onnxweave.passes.run import run_passes
+from onnxweave.planner.plan import Plan, Planner
+from onnxweave.planner.policy import Evidence, Policy
 from onnxweave.progress import Stages
 
 TUNE_SECONDS = 20
@@ -80,33 +86,32 @@ class _Race:
 
 def _program(encoder: Encoder, target: Target) -> tuple[Program, dict[str, Array]]:
     """Tuned afresh, without the user's tuning database."""
-    arch, stage = (
-        target.gpu.arch,
-        Stages(dict.fromkeys(("load", "prepare", "plan", "measure"), 1), None),
-    )
+    arch, stage = target.gpu.arch, Stages({"measure": 1}, None)
     with temporary_workspace() as workspace:
         database = workspace.new_path(".sqlite")
         options = Options(arch=[arch], matmul="own", tune_seconds=TUNE_SECONDS, tuning_db=database)
+        model = normalise(encoder.in_onnx(), workspace)
+        given = resolve_inputs(model.graph, options)
+        policy = Policy("own", False, options.targets, given.cases)
+        prepared = run_passes(model, given, policy, Evidence(), {}, workspace)
+        # Groups are taken before any can lose: one that went back to ORT could not be replayed.
+        plan = Planner(prepared.graph, prepared.facts, policy, Evidence(), {}).plan()
         with Measurer(options, workspace) as measurer:
-            measurements = measurer.measurements
-            # Groups are taken before any can lose: one that went back to ORT could not be replayed.
-            planner = Planner(encoder.in_onnx(), options, measurements, None, workspace, stage)
-            sites = planner.plan().sites
             if measurer.tuner:
                 with stage("measure"):
-                    measurer.tuner.measure(sites, planner.prepared, None, stage)
-        weights = filter(is_weight, planner.prepared.graph.initializers.values())
+                    measurer.tuner.measure(plan, prepared.proto, None, stage)
+        weights = filter(is_weight, prepared.graph.initializers.values())
         inputs = {"x0": encoder.sample(), **{str(v.name): read_weight(v) for v in weights}}
-        return _in_order(planner, sites, inputs, arch), inputs
+        return _in_order(prepared.graph, plan, measurer.measurements, inputs, arch), inputs
 
 
 def _in_order(
-    planner: Planner, sites: Mapping[str, Site], inputs: Mapping[str, Array], arch: str
+    graph: ir.Graph, plan: Plan, measurements: Measurements, inputs: Mapping[str, Array], arch: str
 ) -> Program:
     """A step runs once its inputs are there. An operator in no group gets a kernel to itself."""
-    graph, facts, writer = planner.prepared.graph, planner.prepared.facts, ProgramWriter(inputs)
-    grouped = {node for site in sites.values() for node in site.group.nodes}
-    views, waiting = [], list(sites.values())
+    facts, writer = plan.facts, ProgramWriter(inputs)
+    grouped = {node for call in plan.calls for node in call.nodes}
+    views, waiting = [], [call.sites[0] for call in plan.calls]
     for node in (node for node in graph if node not in grouped):
         if node not in facts.operators:
             raise Unsupported(f"there is no kernel for {node.op_type}")
@@ -120,8 +125,8 @@ def _in_order(
             write_view(node, writer, facts)
         for site in [s for s in waiting if all(v.name in writer.tensors for v in s.inputs)]:
             waiting.remove(site)
-            call = build.typical_call(site, planner.measurements.setting(site), "auto", arch)
-            write_call(call, writer)
+            setting = record.setting if (record := measurements.find(site.kind)) else {}
+            write_call(typical_call(site, facts, setting, "auto", arch), writer)
     return writer.finish([str(value.name) for value in graph.outputs])
 
 

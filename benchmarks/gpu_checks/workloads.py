@@ -16,14 +16,14 @@ from onnxweave.build import kernels as build
 from onnxweave.kernel import Kernel
 from onnxweave.kernels.generate import Source
 from onnxweave.kernels.region import Part, Region, Step
+from onnxweave.kernels.variants import Variant, variants
 from onnxweave.options import STRATEGIES
-from onnxweave.planner.groups import plan
+from onnxweave.planner.groups import find_groups
 from onnxweave.planner.kernel_facts import KernelFacts
-from onnxweave.planner.policy import LIBRARY
 from onnxweave.planner.regions import lift
 from onnxweave.runtime.sessions import session
 from onnxweave.sizes import Size
-from onnxweave.weaver import Fused, Member
+from onnxweave.weaver import Fused, Member, fuse
 
 UNFUSED = "unfused"  # A generated kernel for each operator.
 MEMBERS = "members"  # A kernel for each independent chain of operators, not yet woven.
@@ -41,7 +41,7 @@ def workload(model: onnx.ModelProto, rows: int) -> Workload:
     feeds = sample_feeds(model, rows)
     graph = ir.from_proto(model).graph
     # Planned at one row: the planner splits a large group, and the times show whether it should.
-    (group,) = plan(graph, _facts(graph, sample_feeds(model, 1)), {}).groups
+    (group,) = find_groups(graph, _facts(graph, sample_feeds(model, 1)), {}).groups
     site = lift(group, _facts(graph, feeds))
     region = site.region
     arrays = [feeds[str(value.name)] for value in site.inputs[: region.input_count]]
@@ -61,15 +61,12 @@ def workload(model: onnx.ModelProto, rows: int) -> Workload:
 
 
 def _facts(graph: ir.Graph, feeds: Mapping[str, Array]) -> KernelFacts:
-    return KernelFacts.under(graph, {name: array.shape for name, array in feeds.items()}, LIBRARY)
+    return KernelFacts.under(graph, {name: array.shape for name, array in feeds.items()}, None)
 
 
 def _members(region: Region, arrays: Sequence[Array]) -> list[Call]:
-    chosen = _typical_variant(region)
-    return [
-        Call(_kernel(member, region), _arguments(source, region, arrays))
-        for member, source in zip(chosen.members, chosen.variant.sources, strict=True)
-    ]
+    sources = _typical_variant(region).sources
+    return [Call(_kernel(build.member(s), region), _arguments(s, region, arrays)) for s in sources]
 
 
 def _alone(step: Step, region: Region, arrays: Sequence[Array]) -> list[Call]:
@@ -88,16 +85,16 @@ def _alone(step: Step, region: Region, arrays: Sequence[Array]) -> list[Call]:
 
 
 def _fused(region: Region, arrays: Sequence[Array], strategy: str) -> list[Call]:
-    ((woven,),) = build.weave([[_typical_variant(region)]], strategy)
-    own = (a for source in woven.variant.sources for a in _arguments(source, region, arrays))
-    extra = (_scalar(size, 32, region) for size in woven.fused.extra_arguments)
-    return [Call(_kernel(woven.fused, region), (*own, *extra))]
+    sources = _typical_variant(region).sources
+    fused = fuse(list(map(build.member, sources)), strategy)
+    own = (argument for source in sources for argument in _arguments(source, region, arrays))
+    extra = (_scalar(size, 32, region) for size in fused.extra_arguments)
+    return [Call(_kernel(fused, region), (*own, *extra))]
 
 
-def _typical_variant(region: Region) -> build.Generated:
+def _typical_variant(region: Region) -> Variant:
     """The one that the runtime would choose."""
-    (variants,) = build.generate(region)
-    return next(g for g in variants if region.at_typical(g.variant.condition))
+    return next(v for v in variants(region)[-1] if region.at_typical(v.condition))
 
 
 def _kernel(launch: Member | Fused, region: Region) -> Kernel:

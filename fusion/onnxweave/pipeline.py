@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from onnxweave.build import kernels as build
-from onnxweave.build.inject import Call, inject
+from onnxweave.build.compiled import BuiltCall, compile_plan, outlined
+from onnxweave.build.inject import inject
 from onnxweave.cuda.driver import again_without_a_failing_gpu, gpu_obstacle, usable_gpu
+from onnxweave.dump import Dump
 from onnxweave.errors import Error, Unsupported
-from onnxweave.kernels.matrix.precision import uses_tf32
+from onnxweave.forecast.step import microseconds
+from onnxweave.forecast.timeline import Forecast
 from onnxweave.measure.bench import Bench
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer, ModelTiming
+from onnxweave.measure.tuner import Tuner
+from onnxweave.model import protos
 from onnxweave.model.input_shapes import Inputs, resolve_inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.save import FilePath, check_outputs, save
-from onnxweave.model.workspace import Workspace, temporary_workspace
+from onnxweave.model.workspace import Workspace, data_bytes, temporary_workspace
 from onnxweave.options import Options
-from onnxweave.planner.fusion import Fusion
-from onnxweave.planner.regions import Site
-from onnxweave.planning import Planner
+from onnxweave.passes.run import Prepared, run_passes
+from onnxweave.planner.plan import Plan, Planner, Schedules
+from onnxweave.planner.policy import SLACK, Evidence, Policy, Rejections
+from onnxweave.planner.survey import Survey
 from onnxweave.progress import Progress, Stages
-from onnxweave.report import compose
+from onnxweave.report.compose import compose
+from onnxweave.report.result import Result
 from onnxweave.report.schema import Report
 from onnxweave.tuning import Database
-from onnxweave.verification.groups import Unchecked, check_groups
+from onnxweave.verification.groups import GroupChecks, check_groups, rounds_to_tf32
 from onnxweave.verification.interface import check_interface, frozen_shapes
-from onnxweave.verification.records import Comparison, Verification
+from onnxweave.verification.records import Verification, failure
 from onnxweave.verification.runner import Device
 from onnxweave.verification.whole import Original, summarise, without_groups
 
@@ -53,56 +60,198 @@ _SHARES = {
 _ON_A_GPU = ("measure", "bench")
 
 
+@dataclass(frozen=True)
+class _Job:
+    """What stays the same from one plan to the next."""
+
+    options: Options
+    workspace: Workspace
+    stage: Stages
+    dump: Dump
+    original: Original
+    inputs: Inputs
+    policy: Policy
+    before: Forecast
+
+
+@dataclass(frozen=True)
+class _Settled:
+    prepared: Prepared
+    plan: Plan
+    calls: Sequence[BuiltCall]
+    after: Forecast
+    checks: GroupChecks
+    notes: Sequence[str]
+
+
 @again_without_a_failing_gpu
 def optimize(
     model: FilePath, output: FilePath, *, progress: OnProgress = None, **options: Any
 ) -> Report:
     """Writes the fused form of `model` to `output`, once it is verified. See `Options`."""
-    chosen, target = _options(options), Path(output)
+    chosen, target = Options.from_keywords(options), Path(output)
     others = [Database(chosen.tuning_db).path, *map(Path, filter(None, [chosen.inputs]))]
     with temporary_workspace() as workspace, Measurer(chosen, workspace) as measurer:
         stage = _stages([s for s in _SHARES if measurer.tuner or s not in _ON_A_GPU], progress)
         with stage("load"):
             check_outputs(model, target, others=others)
             loaded = load(Path(model), workspace)
-        planner = Planner(
-            loaded.proto, chosen, measurer.measurements, measurer.tuner, workspace, stage
+            job = _job(loaded.proto, chosen, workspace, stage)
+        done, original = (
+            _settle(job, measurer.measurements, measurer.tuner, builds=True),
+            job.original,
         )
-        original = planner.original
-        fusion, built, calls, checks, unchecked = _checked_groups(planner, workspace, stage)
         with stage("verify"):
-            prepared, tf32 = (
-                planner.prepared,
-                any(uses_tf32(s.region) for s in fusion.sites.values()),
-            )
-            fused = inject(prepared.proto, calls, prepared.facts)
+            fused = inject(done.prepared.proto, done.calls, done.plan.facts)
             check_interface(loaded.proto, fused)
-            checks += original.check_kernels(fused, _device(), tf32)
-            checks += original.check_fallback(fused)
+            checks = [
+                *original.check_kernels(fused, _device(), rounds_to_tf32(done.calls)),
+                *original.check_fallback(fused),
+            ]
+            job.dump.checks("verify model", checks)
             if failed := [check for check in checks if not check["passed"]]:
-                raise Error(f"the fused model failed its check: {compose.failure(failed[0])}")
-        outcome = measurer.judge(loaded.proto, fused, original.samples, stage)
+                raise Error(f"the fused model failed its check: {failure(failed[0])}")
+        timing = measurer.judge(loaded.proto, fused, original.samples, stage)
         with stage("inject"):
-            better = loaded.proto if outcome.keeps_original else fused
+            better = loaded.proto if timing.keeps_original else fused
             needed = [Path(model), *loaded.data_files, *others]
             save(better, workspace, target, needed, external=bool(loaded.data_files))
-        notes = [*_gpu_notes(), *original.notes, *planner.notes]
-        verification = summarise(checks, _device_name(), [*original.unchecked, *unchecked], notes)
-        return compose.report(
-            Path(model), planner, fusion, built, verification, outcome, stage.seconds
+        verification = summarise(
+            [*done.checks.passed, *checks],
+            _device_name(),
+            [*original.unchecked, *done.checks.unchecked],
+            [*_gpu_notes(), *original.notes, *done.notes],
         )
+        return _report(Path(model), job, done, measurer.measurements, timing, verification)
 
 
 def analyze(model: FilePath, *, progress: OnProgress = None, **options: Any) -> Report:
-    """The plan that `optimize` would start from, with its reasons. Nothing is compiled or timed."""
-    chosen, stage = _options(options), _stages(("load", "prepare", "plan"), progress)
+    """The plan that `optimize` would build, with its reasons. Nothing is compiled or timed."""
+    chosen, stage = Options.from_keywords(options), _stages(("load", "prepare", "plan"), progress)
     with temporary_workspace() as workspace:
         with stage("load"):
-            proto = load(Path(model), workspace).proto
-        planner = Planner(proto, chosen, Measurements(chosen, usable_gpu()), None, workspace, stage)
-        fusion = planner.plan()
-        outcome = ModelTiming(obstacle=gpu_obstacle() or "analyze times nothing")
-        return compose.report(Path(model), planner, fusion, {}, None, outcome, stage.seconds)
+            job = _job(load(Path(model), workspace).proto, chosen, workspace, stage)
+        measurements = Measurements(chosen, usable_gpu())
+        done = _settle(job, measurements, None, builds=False)
+        timing = ModelTiming(obstacle=gpu_obstacle() or "analyze times nothing")
+        return _report(Path(model), job, done, measurements, timing, None)
+
+
+def _settle(job: _Job, measurements: Measurements, tuner: Tuner | None, builds: bool) -> _Settled:
+    """The only loop. What a stage rejects or measures is an input of the next plan."""
+    stage, workspace, inputs, dump = job.stage, job.workspace, job.inputs, job.dump
+    rejections, schedules = Rejections(), Schedules()
+    # To learn whether `auto` should take a product, a plan must first give it a kernel.
+    policy = (
+        replace(job.policy, matmul="own") if tuner and job.policy.matmul == "auto" else job.policy
+    )
+    while True:
+        evidence = Evidence(rejections, measurements.find)
+        with stage("prepare"):
+            model = normalise(job.original.model, workspace)
+            prepared = run_passes(model, inputs, policy, evidence, schedules, workspace, dump.graph)
+            found = _unproven_passes(prepared, job.original)
+        if not found:
+            with stage("plan"):
+                known = Survey(prepared.proto, policy, workspace)
+                plan = Planner(
+                    prepared.graph, prepared.facts, policy, evidence, schedules, known
+                ).plan()
+                dump.plan(plan)
+            if tuner and (policy is not job.policy or tuner.unmeasured(plan)):
+                with stage("measure"):
+                    feeds = next((sample.feeds for sample in job.original.samples), None)
+                    found = tuner.measure(plan, prepared.proto, feeds, stage)
+                rejections, policy = Rejections.joined([rejections, found]), job.policy
+                continue
+            calls, checks = list(map(outlined, plan.calls)), GroupChecks()
+            if builds:
+                compiled = compile_plan(plan, job.options, _weaving_arch(job, measurements), stage)
+                calls, found = list(compiled.calls), compiled.rejections
+                dump.build(calls)
+        if not found:
+            with stage("plan"):
+                after = Forecast(
+                    inject(prepared.proto, calls, plan.facts), inputs.shapes, workspace
+                )
+                found = _losing_plan(job, prepared, plan, after, measurements)
+        if builds and not found:
+            with stage("verify"):
+                samples = job.original.samples
+                results = check_groups(
+                    prepared.proto, calls, plan.facts, samples, workspace, _device()
+                )
+                checks = GroupChecks.of(stage.each(results, len(calls) * (len(samples) + 2)), calls)
+                found = checks.rejections
+                dump.checks("verify groups", checks.passed)
+        if not found:
+            return _Settled(prepared, plan, calls, after, checks, [*rejections.notes, *plan.notes])
+        dump.rejections(found)
+        rejections = Rejections.joined([rejections, found])
+
+
+def _job(proto: onnx.ModelProto, options: Options, workspace: Workspace, stage: Stages) -> _Job:
+    dump, model = Dump(options.dump), normalise(proto, workspace)
+    dump.graph("load", model.graph)
+    inputs = resolve_inputs(model.graph, options)
+    before = Forecast(workspace.serialize(model), inputs.shapes, workspace)
+    weights = sum(map(data_bytes, protos.all_tensors(proto)))
+    targets = tuple(target.with_resident_weights(weights) for target in options.targets)
+    policy = Policy(options.matmul, options.tf32, targets, inputs.cases)
+    original = Original(proto, inputs, workspace)
+    return _Job(options, workspace, stage, dump, original, inputs, policy, before)
+
+
+def _unproven_passes(prepared: Prepared, original: Original) -> Rejections:
+    """The last intricate pass goes, until the rest can be shown to match."""
+    tried = [r for r in prepared.rewrites if r.kept and r.source.is_intricate]
+    if not tried or original.matches(prepared.proto):
+        return Rejections()
+    reason = f"{tried[-1].detail}: the result could not be shown to match the original"
+    return Rejections(passes={tried[-1].source.name: reason})
+
+
+def _losing_plan(
+    job: _Job, prepared: Prepared, plan: Plan, after: Forecast, measurements: Measurements
+) -> Rejections:
+    """A call hides its nodes from ORT's own rewrites, which may have been worth more."""
+    is_measured = any(measurements.find(site.kind) for call in plan.calls for site in call.sites)
+    points = itertools.product(job.policy.cases, job.policy.targets)
+    is_forced = job.options.matmul == "own" or job.options.strategy != "auto"
+    if (
+        is_forced
+        or is_measured
+        or all(
+            microseconds(after.steps(*at)) <= microseconds(job.before.steps(*at)) * SLACK
+            for at in points
+        )
+    ):
+        return Rejections()
+    reason = "the model is estimated to be faster with ORT's own rewrites"
+    return Rejections(
+        {str(node.name): reason for call in plan.calls for node in call.nodes},
+        {r.source.name: f"{r.detail}: {reason}" for r in prepared.rewrites if r.kept},
+    )
+
+
+def _weaving_arch(job: _Job, measurements: Measurements) -> str | None:
+    """What was measured on a GPU was woven for it."""
+    gpu, wanted = measurements.gpu, job.options.architectures
+    return gpu.arch if gpu and gpu.arch in wanted else wanted[0] if len(wanted) == 1 else None
+
+
+def _report(
+    model: Path,
+    job: _Job,
+    done: _Settled,
+    measurements: Measurements,
+    timing: ModelTiming,
+    verification: Verification | None,
+) -> Report:
+    outcome = Result(job.policy, done.prepared, done.plan, done.calls, job.before, done.after)
+    return compose(
+        model, job.options, outcome, measurements, timing, verification, job.stage.seconds
+    )
 
 
 @again_without_a_failing_gpu
@@ -110,7 +259,7 @@ def verify(
     original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
 ) -> Verification:
     """Compares two models: `fused` with its kernels, and on stock ORT. Look at `passed`."""
-    chosen, stage = _options(options), _stages(("load", "verify"), progress)
+    chosen, stage = Options.from_keywords(options), _stages(("load", "verify"), progress)
     with temporary_workspace() as workspace:
         with stage("load"):
             first, second, inputs = _pair(original, fused, chosen, workspace)
@@ -129,7 +278,10 @@ def bench(
     original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
 ) -> Bench:
     """Times both models on the GPU. `tf32` is the provider's option here, and on by default."""
-    chosen, stage = _options({"tf32": True, **options}), _stages(("load", "bench"), progress)
+    chosen, stage = (
+        Options.from_keywords({"tf32": True, **options}),
+        _stages(("load", "bench"), progress),
+    )
     with temporary_workspace() as workspace, Measurer(chosen, workspace) as measurer:
         measurer.require_cuda()
         with stage("load"):
@@ -145,7 +297,7 @@ def _pair(
     first, second = (load(Path(path), workspace).proto for path in (original, fused))
     check_interface(first, second)
     if frozen := frozen_shapes(second):
-        options = dataclasses.replace(options, shapes={**frozen, **options.shapes}, static=True)
+        options = replace(options, shapes={**frozen, **options.shapes}, static=True)
     return first, second, resolve_inputs(normalise(first, workspace).graph, options)
 
 
@@ -153,95 +305,6 @@ def _runnable(original: Original) -> Original:
     if not original.samples:
         raise Unsupported(original.notes[0])
     return original
-
-
-def _checked_groups(
-    planner: Planner, workspace: Workspace, stage: Stages
-) -> tuple[Fusion, dict[str, build.Built], list[Call], list[Comparison], list[str]]:
-    """A group that cannot be built, or fails its check, is taken out and the rest replanned."""
-    with stage("prepare"):
-        samples = planner.original.samples
-    while True:
-        fusion, checks, unchecked = planner.plan(), list[Comparison](), list[str]()
-        sites = planner.tuned(fusion.sites)
-        built, faults = _build(fusion.sites, sites, planner, stage)
-        if not faults:
-            with stage("verify"):
-                calls, prepared = _calls(sites, built), planner.prepared
-                found = check_groups(
-                    prepared.proto, calls, prepared.facts, samples, workspace, _device()
-                )
-                checks, unchecked, faults = _sorted_out(
-                    stage.each(found, len(calls) * (len(samples) + 2))
-                )
-        if not faults:
-            return fusion, built, calls, checks, unchecked
-        planner.exclude(faults, fusion.sites)
-
-
-def _build(
-    sites: Mapping[str, Site], tuned: Mapping[str, Site], planner: Planner, stage: Stages
-) -> tuple[dict[str, build.Built], dict[str, Error]]:
-    """The code of each group, or why it has none. Equal regions are built once."""
-    strategy, targets = planner.options.strategy, planner.options.arch
-    gpu = planner.measurements.gpu  # What was measured on it was woven for it.
-    arch = gpu.arch if gpu and gpu.arch in targets else targets[0] if len(targets) == 1 else None
-    results: dict[str, Any] = {site.kind: tuned[name].region for name, site in sites.items()}
-    settings = {site.kind: planner.measurements.setting(site) for site in sites.values()}
-    regions = dict(results)
-
-    def weave(generated: list[list[build.Generated]], kind: str) -> list[list[build.Woven]]:
-        woven = build.weave(generated, strategy, settings[kind], arch)
-        if planner.options.preemptible:
-            return build.with_preemptible(woven, regions[kind], arch)
-        return woven
-
-    steps: Sequence[tuple[str, Callable[[Any, str], Any]]] = (
-        ("generate", lambda region, _: build.generate(region)),
-        ("weave", weave),
-        ("assemble", lambda woven, _: build.assemble_all(woven, targets)),
-    )
-    for name, step in steps:
-        with stage(name):
-            for key, result in stage.each(results.items(), len(results)):
-                try:
-                    if not isinstance(result, Error):
-                        results[key] = step(result, key)
-                except Error as error:
-                    results[key] = error
-    by_group = {name: results[site.kind] for name, site in sites.items()}
-    faults = {name: result for name, result in by_group.items() if isinstance(result, Error)}
-    return {name: result for name, result in by_group.items() if name not in faults}, faults
-
-
-def _calls(sites: Mapping[str, Site], built: Mapping[str, build.Built]) -> list[Call]:
-    return [
-        Call(name, site, built[name].code, build.launch_plan(site, built[name].launches))
-        for name, site in sites.items()
-    ]
-
-
-def _sorted_out(
-    results: Iterable[Comparison | Unchecked],
-) -> tuple[list[Comparison], list[str], dict[str, Error]]:
-    checks: list[Comparison] = []
-    unchecked: list[str] = []
-    faults: dict[str, Error] = {}
-    for result in results:
-        if isinstance(result, Unchecked) and result.stays_fused:
-            unchecked.append(f"{result.group}: {result.reason}")
-        elif isinstance(result, Unchecked):
-            faults.setdefault(result.group, Unsupported(result.reason))
-        elif result["passed"]:
-            checks.append(result)
-        else:
-            faults[result["subject"]] = Error(compose.problem(result))
-    return checks, unchecked, faults
-
-
-def _options(keywords: Mapping[str, Any]) -> Options:
-    options = Options.from_keywords(keywords)
-    return dataclasses.replace(options, arch=options.architectures)
 
 
 def _stages(names: Iterable[str], progress: OnProgress) -> Stages:

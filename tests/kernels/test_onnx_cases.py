@@ -22,7 +22,6 @@ from onnxweave.kernels.operators import FIRST_OPSET, OPERATORS
 from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.planner.groups import Group
 from onnxweave.planner.kernel_facts import KernelFacts
-from onnxweave.planner.policy import LIBRARY
 from onnxweave.planner.regions import lift
 from tests.kernels import operator_table
 
@@ -58,7 +57,7 @@ def lifted(case):
             value.const_value = ir.tensor(np.asarray(feeds[value.name]), name=value.name)
             graph.register_initializer(value)
     shapes = {name: np.shape(item) for name, item in feeds.items() if not isinstance(item, list)}
-    facts = KernelFacts.under(graph, shapes, LIBRARY)
+    facts = KernelFacts.under(graph, shapes, None)
     if node not in facts.operators:
         return None
     return lift(Group((node,), tuple(graph.outputs), (node,), (0,)), facts), feeds

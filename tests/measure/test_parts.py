@@ -8,6 +8,7 @@ import pytest
 
 from onnxweave.build.kernels import with_setting
 from onnxweave.errors import InvalidInput
+from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.measure.candidates import Candidates
 from onnxweave.measure.inputs import rotation
 from onnxweave.measure.replay import results_of, times_of
@@ -15,7 +16,6 @@ from onnxweave.measure.timing import in_turn
 from onnxweave.measure.unfused import unfused_program
 from onnxweave.planner.groups import plan
 from onnxweave.planner.kernel_facts import KernelFacts
-from onnxweave.planner.policy import Policy
 from onnxweave.planner.regions import lift
 from tests.helpers import assert_same, normal, parse, stock
 from tests.measure.doubles import GPU, MadeUpSetup
@@ -23,7 +23,7 @@ from tests.measure.doubles import GPU, MadeUpSetup
 
 def site_of(model):
     graph = ir.from_proto(model).graph
-    facts = KernelFacts.under(graph, {}, Policy("own"))
+    facts = KernelFacts.under(graph, {}, MatrixOptions())
     (group,) = plan(graph, facts, {}).groups
     return lift(group, facts), facts
 

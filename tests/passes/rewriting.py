@@ -10,9 +10,8 @@ from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.workspace import Workspace
 from onnxweave.options import Options
-from onnxweave.passes.prepare import prepare
-from onnxweave.planner.policy import Policy
-from onnxweave.verification.whole import Original
+from onnxweave.passes.run import run_passes
+from onnxweave.planner.policy import Evidence, Policy
 from tests.helpers import assert_same, save, stock
 
 
@@ -28,7 +27,7 @@ class Rewritten:
 
     @property
     def kept(self):
-        return {name: item.launches_saved for name, item in self.rewrites.items() if item.kept}
+        return {name for name, item in self.rewrites.items() if item.kept}
 
     def check(self, tolerance=2e-5, /, **feeds):
         expected = stock(self.original).run(None, feeds)
@@ -40,12 +39,13 @@ def rewritten(model, folder, matmul="library", **options):
     workspace = Workspace(scratch)
     proto = load(save(model, folder), workspace).proto
     graph = normalise(proto, workspace)
-    inputs = resolve_inputs(graph.graph, Options(**options))
-    matches = Original(proto, inputs, workspace).matches
-    prepared = prepare(graph, inputs, workspace, matches, Policy(matmul))
+    chosen = Options(**options)
+    inputs = resolve_inputs(graph.graph, chosen)
+    policy = Policy(matmul, False, chosen.targets, inputs.cases)
+    prepared = run_passes(graph, inputs, policy, Evidence(), {}, workspace)
     result = onnx.load(workspace.write(prepared.proto))
     left = {node.name for node in result.graph.node}
     removed = {node.name for node in prepared.removed}
     assert removed == {node.name for node in model.graph.node} - left
     assert [v.name for v in result.graph.output] == [v.name for v in model.graph.output]
-    return Rewritten(model, result, {item.name: item for item in prepared.rewrites})
+    return Rewritten(model, result, {item.source.name: item for item in prepared.rewrites})

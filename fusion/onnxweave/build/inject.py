@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -14,42 +13,35 @@ from onnx import helper, numpy_helper
 from onnxweave import sizes
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.opaque_shapes import schema_of
+from onnxweave.build.compiled import BuiltCall
 from onnxweave.model import protos
 from onnxweave.model.normalise import FUNCTIONS_IR_VERSION, Names
-from onnxweave.planner.regions import Site
 from onnxweave.planner.waves import size_nodes
 from onnxweave.runtime.format import DOMAIN, DOMAIN_VERSION, call_attributes, function_name
 from onnxweave.runtime.ort import ort
-from onnxweave.runtime.plan import LaunchPlan
 from onnxweave.sizes import Size
 
 
-@dataclass(frozen=True)
-class Call:
-    name: str
-    site: Site
-    code: bytes
-    plan: LaunchPlan
-
-
-def inject(model: onnx.ModelProto, calls: Sequence[Call], facts: Facts) -> onnx.ModelProto:
+def inject(model: onnx.ModelProto, calls: Sequence[BuiltCall], facts: Facts) -> onnx.ModelProto:
     """A copy of `model` with `calls` in place of their groups."""
     model = protos.copy(model)
     if not calls:
         return model
     injector = _Injector(model, facts)
-    by_last_node = {call.site.group.nodes[-1].name: call for call in calls}
+    by_last_node = {call.nodes[-1].name: call for call in calls}
     for graph in protos.innermost_first(model):
         injector.enter(graph)
         _replace_groups(graph, [c for n in graph.node if (c := by_last_node.get(n.name))], injector)
     return model
 
 
-def _replace_groups(graph: onnx.GraphProto, calls: Sequence[Call], injector: _Injector) -> None:
-    last_nodes = {call.site.group.nodes[-1].name: injector.node(call) for call in calls}
-    replaced = {node.name for call in calls for node in call.site.group.nodes} - set(last_nodes)
+def _replace_groups(
+    graph: onnx.GraphProto, calls: Sequence[BuiltCall], injector: _Injector
+) -> None:
+    last_nodes = {call.nodes[-1].name: injector.node(call) for call in calls}
+    replaced = {node.name for call in calls for node in call.nodes} - set(last_nodes)
     declared = {value.name: value for value in (*graph.value_info, *graph.output)}
-    for value in (value for call in calls for value in call.site.outputs):
+    for value in (value for call in calls for value in call.outputs):
         info = declared.get(str(value.name)) or graph.value_info.add()
         if not info.type.tensor_type.HasField("shape"):
             info.CopyFrom(injector.value_info(value))
@@ -58,14 +50,14 @@ def _replace_groups(graph: onnx.GraphProto, calls: Sequence[Call], injector: _In
     )
 
 
-def isolate(model: onnx.ModelProto, call: Call, facts: Facts) -> onnx.ModelProto:
+def isolate(model: onnx.ModelProto, call: BuiltCall, facts: Facts) -> onnx.ModelProto:
     """A model of this one call, with inputs x0, x1... and outputs y0, y1..."""
     alone = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
     graph, node = alone.graph, _Injector(alone, facts).node(call)
     graph.name = node.name = "call"
     for field, values, prefix in (
-        (graph.input, call.site.inputs, "x"),
-        (graph.output, call.site.outputs, "y"),
+        (graph.input, call.inputs, "x"),
+        (graph.output, call.outputs, "y"),
     ):
         for number, kind in enumerate(facts.types[value] for value in values):
             shape = [extent if isinstance(extent, int) else None for extent in kind.shape]
@@ -103,20 +95,20 @@ class _Injector:
         self._graph = graph
         self._constants: dict[bytes, str] = {}
 
-    def node(self, call: Call) -> onnx.NodeProto:
-        code = self._initializer("onnxweave_code", np.frombuffer(call.code, np.uint8))
+    def node(self, call: BuiltCall) -> onnx.NodeProto:
+        code = self._initializer("onnxweave_code", np.frombuffer(call.code.image, np.uint8))
         dims = self._initializer("onnxweave_dims", np.zeros(1, np.int64))
-        attributes = call_attributes(call.plan, call.code)
+        attributes = call_attributes(call.plan, call.code.image)
         function = _function(call, self._facts, self._opsets)
         function.attribute.extend(attributes)
-        key = function.SerializeToString(), call.code
+        key = function.SerializeToString(), call.code.image
         if key not in self._functions:
             function.name = self._functions[key] = function_name(len(self._functions))
             self._model.functions.append(function)
         return helper.make_node(
             self._functions[key],
-            [code, dims, *(str(value.name) for value in call.site.inputs)],
-            [str(value.name) for value in call.site.outputs],
+            [code, dims, *(str(value.name) for value in call.inputs)],
+            [str(value.name) for value in call.outputs],
             call.name,
             None,
             DOMAIN,
@@ -151,15 +143,13 @@ class _Injector:
 
 
 def _function(
-    call: Call, facts: Facts, opsets: Sequence[onnx.OperatorSetIdProto]
+    call: BuiltCall, facts: Facts, opsets: Sequence[onnx.OperatorSetIdProto]
 ) -> onnx.FunctionProto:
-    names = {value: f"x{number}" for number, value in enumerate(call.site.inputs)}
+    names = {value: f"x{number}" for number, value in enumerate(call.inputs)}
     inputs = list(names.values())
-    nodes = dict.fromkeys(
-        n for node in call.site.group.nodes for n in (*size_nodes(node, facts), node)
-    )
+    nodes = dict.fromkeys(n for node in call.nodes for n in (*size_nodes(node, facts), node))
     body = [proto for node in nodes for proto in _body_nodes(node, names, facts)]
-    outputs = [names[value] for value in call.site.outputs]
+    outputs = [names[value] for value in call.outputs]
     return helper.make_function(DOMAIN, "", ["code", "dims", *inputs], outputs, body, opsets)
 
 

@@ -5,7 +5,6 @@ It runs for the CPU provider, without that provider's own rewrites, and never se
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -14,12 +13,10 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from onnxweave.analysis.placement import LARGEST_HOST_CONSTANT, stays_on_host
 from onnxweave.errors import InvalidInput
 from onnxweave.forecast.halves import widen
-from onnxweave.forecast.operation import VIEWS
 from onnxweave.forecast.origins import Given, name_nodes
-from onnxweave.forecast.stand_ins import MARK, Call, StandIns
+from onnxweave.forecast.stand_ins import Call, StandIns
 from onnxweave.kernels.operators import OPERATORS
 from onnxweave.model import protos
 from onnxweave.model.workspace import Workspace, data_bytes
@@ -58,36 +55,6 @@ class Optimised:
     float_types: Mapping[str, ir.DataType]  # Those that the model declared, if any is a half.
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What ORT does with a model's nodes, by name."""
-
-    absorbed: frozenset[str]  # Folded into an operator that we have no kernel for.
-    kernels: Mapping[str, str]  # Those whose results still exist, with the kernel that makes them.
-
-
-def estimate_launches(model: onnx.ModelProto, workspace: Workspace) -> int:
-    """Each body of an If, Loop or Scan counts once."""
-    graph = _optimised(model, workspace).model.graph
-    graphs = list(protos.graphs_in(graph))
-    results = {output.name for scope in graphs for output in scope.output}
-    weights = (tensor for scope in graphs for tensor in scope.initializer)
-    small = {t.name for t in weights if math.prod(t.dims) <= LARGEST_HOST_CONSTANT}
-    on_host: set[str] = set()
-    launches = 0
-    for node in (node for node in _plain_nodes(graph) if not node.name.startswith(MARK)):
-        inputs = list(filter(None, node.input))
-        if node.op_type in ("Shape", "Size") or stays_on_host(
-            node.op_type, inputs, on_host, small.__contains__
-        ):
-            on_host.update(node.output)
-        elif node.op_type == "Constant":
-            continue
-        elif node.op_type not in VIEWS or node.output[0] in results:  # An output is copied.
-            launches += 1 + (len(inputs) > 2 and node.op_type in ("Conv", "ConvTranspose", "Gemm"))
-    return launches
-
-
 def optimise(model: onnx.ModelProto, workspace: Workspace, inline_calls: bool) -> Optimised:
     """Operators that the CPU provider lacks are left as they are."""
     lacked: set[str] = set()
@@ -100,11 +67,9 @@ def optimise(model: onnx.ModelProto, workspace: Workspace, inline_calls: bool) -
             lacked.add(found[1])
 
 
-def survey(model: onnx.ModelProto, workspace: Workspace, known: Optimised | None = None) -> Survey:
-    """`known` saves a run of the optimiser. A forecast of the same model has it."""
+def absorbed_nodes(model: onnx.ModelProto, workspace: Workspace) -> frozenset[str]:
+    """The names of those that ORT folds into an operator that we have no kernel for."""
     before = _plain_nodes(model.graph)
-    makers = _makers(_plain_nodes((known or _optimised(model, workspace)).model.graph))
-    kernels = {n.name: makers[o].output[0] for n in before for o in n.output if o in makers}
     after = _plain_nodes(_optimised(model, workspace, _YIELDING_REWRITES).model.graph)
     names = {node.name for node in after}
     makers = _makers(after)
@@ -116,7 +81,7 @@ def survey(model: onnx.ModelProto, workspace: Workspace, known: Optimised | None
             if node.name not in names and into not in OPERATORS:
                 absorbed.add(node.name)
             makers.update({name: maker for name in node.input if name and name not in makers})
-    return Survey(frozenset(absorbed), kernels)
+    return frozenset(absorbed)
 
 
 def foreign_nodes(model: onnx.ModelProto, known: Collection[str] = ()) -> list[onnx.NodeProto]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 from onnxweave.cost.launch import Time
@@ -17,3 +19,15 @@ class Step:
     operator: str
     time: Time
     on_cpu: bool = False
+
+
+def microseconds(steps: Iterable[Step]) -> float:
+    return sum(step.time.microseconds for step in steps)
+
+
+def with_main_nodes(steps: Iterable[Step], products: Container[str]) -> Iterator[tuple[str, Step]]:
+    """Of nodes that ORT merged, a product has the longest launch, and the last node the others."""
+    for names, alike in itertools.groupby(steps, lambda step: step.nodes):
+        *others, longest = sorted(alike, key=lambda step: step.time.microseconds)
+        yield next((name for name in names if name in products), names[-1]), longest
+        yield from ((names[-1], step) for step in others)

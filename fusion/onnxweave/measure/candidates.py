@@ -7,12 +7,13 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
-from onnxweave.build.kernels import REGISTERS, STRATEGY, Setting
+from onnxweave.build.kernels import REGISTERS, STRATEGY
 from onnxweave.cuda.driver import Gpu
 from onnxweave.kernels.choices import Choice
 from onnxweave.kernels.region import Region
 from onnxweave.kernels.settings import choices
 from onnxweave.options import STRATEGIES
+from onnxweave.planner.regions import Setting
 from onnxweave.weaver.machines import WARP, machine_for
 
 _MOST_SETTINGS = 2000

@@ -58,7 +58,7 @@ class Measurer:
         process, options = self._process, self._options
         if not process:
             self._obstacle = gpu_obstacle() or "this machine has no GPU"
-        elif process.setup.gpu.arch not in options.arch:
+        elif process.setup.gpu.arch not in options.architectures:
             self._obstacle = f"this machine's GPU, {process.setup.gpu.arch}, is not a target"
         elif not options.tune_seconds:
             self._obstacle = "--tune-seconds is 0"

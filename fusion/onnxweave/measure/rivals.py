@@ -9,7 +9,8 @@ import onnx
 from onnx import helper
 
 from onnxweave.analysis.weights import is_weight
-from onnxweave.build.inject import Call, isolate
+from onnxweave.build.compiled import BuiltCall
+from onnxweave.build.inject import isolate
 from onnxweave.cuda.stream import Array
 from onnxweave.measure.gpu_process import Failed
 from onnxweave.measure.inputs import store
@@ -31,7 +32,7 @@ class Rival:
     """`contest` is told roughly our time. It gives ours and the rival's, taken in turn."""
 
     name: str
-    contest: Callable[[Trial, Call, float], list[Timing]]
+    contest: Callable[[Trial, BuiltCall, float], list[Timing]]
 
 
 def rival_for(has_cuda_provider: bool, has_blas: bool) -> Rival:
@@ -41,14 +42,14 @@ def rival_for(has_cuda_provider: bool, has_blas: bool) -> Rival:
     return Rival(f"{ours}, because ONNX Runtime had no CUDA provider", _against_unfused)
 
 
-def _against_unfused(trial: Trial, call: Call, microseconds: float) -> list[Timing]:
-    facts, arch = trial.prepared.facts, trial.process.setup.gpu.arch
+def _against_unfused(trial: Trial, call: BuiltCall, microseconds: float) -> list[Timing]:
+    facts, arch = trial.facts, trial.process.setup.gpu.arch
     rival = unfused_program(trial.site, trial.inputs, facts, arch)
     trial.check(rival, tf32=any(isinstance(step, BlasStep) for step in rival.steps))
     return trial.times(trial.program(call), rival)
 
 
-def _against_ort(trial: Trial, call: Call, microseconds: float) -> list[Timing]:
+def _against_ort(trial: Trial, call: BuiltCall, microseconds: float) -> list[Timing]:
     """One model runs with our library and without it, when ORT optimises the functions' bodies."""
     setup, size = trial.process.setup, sum(array.nbytes for array in trial.inputs.values())
     copies = min(_RUN_MICROSECONDS / max(microseconds, 1), _MOST_BYTES / (size or 1))
@@ -72,11 +73,11 @@ def _against_ort(trial: Trial, call: Call, microseconds: float) -> list[Timing]:
 
 
 def _side_by_side(
-    trial: Trial, call: Call, copies: int
+    trial: Trial, call: BuiltCall, copies: int
 ) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """Each copy of the call has tensors of its own. Weights stay weights, which ORT may fold."""
-    whole = trial.prepared.proto
-    model = isolate(whole, call, trial.prepared.facts)
+    whole = trial.whole
+    model = isolate(whole, call, trial.facts)
     graph, template = model.graph, protos.copy(model).graph
     weights = {t.name: t for scope in protos.all_graphs(whole) for t in scope.initializer}
     feeds: dict[str, Array] = {}
@@ -88,13 +89,13 @@ def _side_by_side(
         node.name = f"call_{copy}"
         node.input[2:] = [f"{name}_{copy}" for name in node.input[2:]]
         node.output[:] = [f"{name}_{copy}" for name in node.output]
-        for name, value in zip(node.input[2:], trial.site.inputs, strict=True):
+        for name, value in zip(node.input[2:], call.inputs, strict=True):
             if is_weight(value):
                 graph.initializer.append(weights[str(value.name)])
                 graph.initializer[-1].name = name
             else:
                 array = feeds[name] = trial.inputs[str(value.name)]
-                kind = trial.prepared.facts.types[value].dtype
+                kind = trial.facts.types[value].dtype
                 graph.input.append(helper.make_tensor_value_info(name, kind, array.shape))
         for name, output in zip(node.output, template.output, strict=True):
             graph.output.add(name=name, type=output.type)

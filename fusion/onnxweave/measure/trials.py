@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
-from onnxweave.build.inject import Call, isolate
+from onnxweave.build.compiled import BuiltCall, outlined
+from onnxweave.build.inject import isolate
 from onnxweave.cuda.stream import Array
 from onnxweave.kernels.matrix.precision import uses_tf32
 from onnxweave.measure.gpu_process import Failed, GpuProcess
@@ -19,9 +21,9 @@ from onnxweave.measure.programs import Program, ProgramWriter
 from onnxweave.measure.replay import results_of, times_of
 from onnxweave.measure.timing import Timing
 from onnxweave.model.workspace import Workspace
-from onnxweave.passes.prepare import Prepared
-from onnxweave.planner.regions import Site
-from onnxweave.runtime.plan import LaunchPlan
+from onnxweave.planner.calls import call_of
+from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.planner.regions import Site, scheduled
 from onnxweave.verification.groups import made_up_inputs
 from onnxweave.verification.intermediates import real_inputs, with_weights
 from onnxweave.verification.reference import Reference
@@ -34,37 +36,33 @@ class Trial:
 
     def __init__(
         self,
-        call: Call,
+        call: BuiltCall,
         inputs: Sequence[Any],
-        prepared: Prepared,
+        model: onnx.ModelProto,
+        facts: KernelFacts,
         process: GpuProcess,
         workspace: Workspace,
     ) -> None:
-        self.site, self.prepared, self.process, self.workspace = (
-            call.site,
-            prepared,
-            process,
-            workspace,
-        )
-        self._call, self._given = call, inputs
-        self._model = isolate(prepared.proto, call, prepared.facts)
+        (self.site,), self.call, self.whole, self.facts = call.sites, call, model, facts
+        self.process, self.workspace, self._given = process, workspace, inputs
+        self._model = isolate(model, call, facts)
 
     @functools.cached_property
     def inputs(self) -> dict[str, Array]:
         """By the values' names, in the types that the GPU holds."""
-        types, arrays = self.prepared.facts.types, self._feeds.values()
+        types, arrays = self.facts.types, self._feeds.values()
         return {
             str(value.name): np.asarray(array, types[value].dtype.numpy())
-            for value, array in zip(self.site.inputs, arrays, strict=True)
+            for value, array in zip(self.call.inputs, arrays, strict=True)
         }
 
     @property
     def outputs(self) -> list[str]:
         return [str(value.name) for value in self.site.outputs]
 
-    def program(self, call: Call) -> Program:
+    def program(self, call: BuiltCall) -> Program:
         writer = ProgramWriter(self.inputs)
-        writer.call(call.plan, call.code, list(self.inputs), self.outputs)
+        writer.call(call.plan, call.code.image, list(self.inputs), self.outputs)
         return writer.finish(self.outputs)
 
     def check(self, program: Program, tf32: bool = False) -> None:
@@ -96,7 +94,7 @@ class Trial:
 
     @functools.cached_property
     def _feeds(self) -> Feeds:
-        return with_weights(self._call, self._given)
+        return with_weights(self.call, self._given)
 
     @functools.cached_property
     def _expected(self) -> list[Any]:
@@ -109,17 +107,18 @@ class Trial:
 
 def trials_of(
     sites: Iterable[Site],
-    prepared: Prepared,
+    model: onnx.ModelProto,
+    facts: KernelFacts,
     feeds: Feeds | None,
     process: GpuProcess,
     workspace: Workspace,
 ) -> Iterator[Trial]:
     """With the inputs that each gets from `feeds`, or else with generated ones."""
-    calls = [Call(str(n), site, b"\0", LaunchPlan((), (), ())) for n, site in enumerate(sites)]
+    calls = [outlined(call_of(str(n), scheduled(site, {}), facts)) for n, site in enumerate(sites)]
     real: dict[str, list[Any]] = {}
     if feeds is not None:
         with suppress(RunFailed):
-            real = {c.name: x for c, x in real_inputs(prepared.proto, calls, feeds, workspace)}
+            real = {c.name: x for c, x in real_inputs(model, calls, feeds, workspace)}
     for call in calls:
-        inputs = real.get(call.name) or made_up_inputs(call, prepared.facts)
-        yield Trial(call, inputs, prepared, process, workspace)
+        inputs = real.get(call.name) or made_up_inputs(call, facts)
+        yield Trial(call, inputs, model, facts, process, workspace)

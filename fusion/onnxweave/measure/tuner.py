@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from onnxweave.build import kernels as build
-from onnxweave.build.inject import Call
+import onnx
+
+from onnxweave.build import compiled
+from onnxweave.build.compiled import BuiltCall
 from onnxweave.cuda.driver import raise_if_gpu_failed
 from onnxweave.errors import Error
 from onnxweave.measure.candidates import Candidates
@@ -21,8 +23,9 @@ from onnxweave.measure.timing import Timing
 from onnxweave.measure.trials import Trial, trials_of
 from onnxweave.model.workspace import Workspace
 from onnxweave.options import Options
-from onnxweave.passes.prepare import Prepared
-from onnxweave.planner.regions import Site
+from onnxweave.planner.plan import Plan
+from onnxweave.planner.policy import Rejections
+from onnxweave.planner.regions import Setting, Site, lift
 from onnxweave.progress import Stages
 from onnxweave.tuning import search
 from onnxweave.tuning.records import Record
@@ -64,13 +67,18 @@ class Tuner:
         self._seconds_left = float(options.tune_seconds)
         self._seen: set[str] = set()
 
+    def unmeasured(self, plan: Plan) -> list[Site]:
+        """The first site of each kind that is all of a call at the typical sizes."""
+        return list({s.kind: s for s in reversed(_main_sites(plan)) if self._is_new(s)}.values())
+
     def measure(
-        self, sites: Mapping[str, Site], prepared: Prepared, feeds: Feeds | None, stage: Stages
-    ) -> dict[str, Error]:
-        """Returns the fault of each group whose default kernel does not work."""
-        counts = Counter(site.kind for site in sites.values())
-        new = {site.kind: site for site in reversed([*sites.values()]) if self._is_new(site)}
-        trials = trials_of(new.values(), prepared, feeds, self.process, self._workspace)
+        self, plan: Plan, model: onnx.ModelProto, feeds: Feeds | None, stage: Stages
+    ) -> Rejections:
+        """Rejects each group whose default kernel does not work."""
+        sites = _main_sites(plan)
+        counts = Counter(site.kind for site in sites)
+        new = {site.kind: lift(site.group, plan.facts) for site in self.unmeasured(plan)}
+        trials = trials_of(new.values(), model, plan.facts, feeds, self.process, self._workspace)
         entries, faults = [], {}
         for trial in stage.each(trials, 10 * len(new)):
             try:
@@ -90,11 +98,12 @@ class Tuner:
             share = entry.weight / (sum(other.weight for other in entries[number:]) or 1)
             self._measurements.add(self._settle(entry, share * (self._seconds_left - kept)))
             entry.trial.rest()
-        return {name: faults[site.kind] for name, site in sites.items() if site.kind in faults}
+        failed = (site for site in sites if site.kind in faults)
+        return Rejections.joined(Rejections.of_fault(s.group.nodes, faults[s.kind]) for s in failed)
 
     def _is_new(self, site: Site) -> bool:
         """An earlier job's record serves, unless it had less time or no time of this rival."""
-        record = self._measurements.find(site)
+        record = self._measurements.find(site.kind)
         return site.kind not in self._seen and not (
             record
             and (record.rival, record.wins is None) == (self.rival.name, False)
@@ -129,11 +138,11 @@ class Tuner:
             wins=wins,
         )
 
-    def _search(self, entry: _Entry, seconds: float) -> tuple[build.Setting, int]:
+    def _search(self, entry: _Entry, seconds: float) -> tuple[Setting, int]:
         """The best setting, and how many were tried."""
         trial, deadline, tried = entry.trial, time.monotonic() + seconds, 1
 
-        def ratio(setting: build.Setting) -> float | None:
+        def ratio(setting: Setting) -> float | None:
             """Timed in turn with the default, so that a drifting clock rate does not count."""
             nonlocal tried
             if setting == candidates.settings[0]:
@@ -141,13 +150,13 @@ class Tuner:
             tried += 1
             try:
                 call = self._call(trial, setting)
-                if call.code not in entry.ratios:  # Settings can come to the same kernel.
+                if call.code.image not in entry.ratios:  # Settings can come to the same kernel.
                     trial.check(program := trial.program(call))
                     theirs, default = trial.times(program, entry.default)
-                    entry.ratios[call.code] = theirs.median / default.median
+                    entry.ratios[call.code.image] = theirs.median / default.median
             except Error:
                 return None
-            return entry.ratios[call.code]
+            return entry.ratios[call.code.image]
 
         if seconds <= 0:
             return {}, tried
@@ -162,9 +171,7 @@ class Tuner:
         )
         return {} if best in (None, candidates.settings[0]) else best or {}, tried
 
-    def _confirmed(
-        self, entry: _Entry, setting: build.Setting
-    ) -> tuple[build.Setting, Timing, Timing]:
+    def _confirmed(self, entry: _Entry, setting: Setting) -> tuple[Setting, Timing, Timing]:
         """The setting to keep, its time and the default's. A search's best may be luck."""
         trial = entry.trial
         try:
@@ -177,9 +184,9 @@ class Tuner:
             pass
         return {}, entry.timing, entry.timing
 
-    def _call(self, trial: Trial, setting: build.Setting) -> Call:
-        return build.typical_call(
-            trial.site, setting, self._options.strategy, self.process.setup.gpu.arch
+    def _call(self, trial: Trial, setting: Setting) -> BuiltCall:
+        return compiled.typical_call(
+            trial.site, trial.facts, setting, self._options.strategy, self.process.setup.gpu.arch
         )
 
     @contextmanager
@@ -187,3 +194,7 @@ class Tuner:
         start = time.monotonic()
         yield
         self._seconds_left -= time.monotonic() - start
+
+
+def _main_sites(plan: Plan) -> list[Site]:
+    return [call.sites[0] for call in plan.calls if len(call.branches[0].steps) == 1]

@@ -10,8 +10,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxweave.build import kernels as build
-from onnxweave.build.inject import Call
+from onnxweave.build.compiled import BuiltCall, typical_call
 from onnxweave.cuda.blas import Gemm
 from onnxweave.cuda.stream import Array
 from onnxweave.errors import Unsupported
@@ -30,11 +29,11 @@ def unfused_program(
         if facts.operators[node].kind is Kind.MATRIX:
             _multiply(node, writer, facts)
         elif node in site.group.launching:
-            alone = site_of_one(node, facts)
-            for value in alone.inputs[alone.region.input_count :]:  # Only their shapes are read.
+            alone = typical_call(site_of_one(node, facts), facts, {}, "auto", arch)
+            for value in alone.inputs[len(alone.sites[0].inputs) :]:  # Only their shapes are read.
                 shape_only = Buffer("", _shape(value, facts), facts.types[value].dtype.numpy())
                 writer.tensors.setdefault(_name(value), shape_only)
-            write_call(build.typical_call(alone, {}, "auto", arch), writer)
+            write_call(alone, writer)
         else:
             write_view(node, writer, facts)
     return writer.finish(list(map(_name, site.outputs)))
@@ -45,9 +44,9 @@ def site_of_one(node: ir.Node, facts: KernelFacts) -> Site:
     return lift(Group((node,), outputs, (node,), (0,)), facts.among(frozenset()))
 
 
-def write_call(call: Call, writer: ProgramWriter) -> None:
-    inputs, outputs = (list(map(_name, values)) for values in (call.site.inputs, call.site.outputs))
-    writer.call(call.plan, call.code, inputs, outputs)
+def write_call(call: BuiltCall, writer: ProgramWriter) -> None:
+    inputs, outputs = (list(map(_name, values)) for values in (call.inputs, call.outputs))
+    writer.call(call.plan, call.code.image, inputs, outputs)
 
 
 def write_view(node: ir.Node, writer: ProgramWriter, facts: KernelFacts) -> None:

@@ -16,8 +16,8 @@ import onnx_ir as ir
 from onnxweave.analysis.dependences import all_nodes
 from onnxweave.analysis.facts import Facts
 from onnxweave.passes.editor import Editor
-from onnxweave.passes.find_attention import Attention
-from onnxweave.passes.launches import has_fused_attention
+from onnxweave.passes.find_attention import Attention, find_attention
+from onnxweave.wording import counted
 
 _FIRST_OPSET = 9  # Of Where and IsNaN.
 _LARGEST_BATCH = 65535  # It is the y or z of a grid.
@@ -37,6 +37,10 @@ class _Sizes:
     value_size: int
 
 
+def find_fusable(graph: ir.Graph, facts: Facts) -> list[Attention]:
+    return [found for found in find_attention(graph, facts) if would_fuse(found, facts)]
+
+
 def would_fuse(attention: Attention, facts: Facts) -> bool:
     sizes, has_mask = _sizes(attention, facts), attention.mask is not None
     if sizes is None or facts.opsets[""] < _FIRST_OPSET:
@@ -51,16 +55,27 @@ def would_fuse(attention: Attention, facts: Facts) -> bool:
         and not (has_mask and any(length % _MASK_ALIGNMENT for length in lengths))
         and attention.mask_scale <= 1  # Or the mask alone could overflow.
         and 1 / _SAFE_FP32 < attention.scale < _SAFE_FP32  # A scale of 0 stands for the usual one.
-        and has_fused_attention(facts.types[attention.query].dtype, lengths, head_sizes, has_mask)
+        and _is_one_launch(facts.types[attention.query].dtype, lengths, head_sizes, has_mask)
     )
 
 
-def fuse_attention(found: Sequence[Attention], facts: Facts, editor: Editor) -> None:
+def fuse_attention(found: Sequence[Attention], facts: Facts, editor: Editor) -> str:
     by_last = {attention.last: attention for attention in found}
     # Last first, because `facts` knows nothing of a result that has been replaced.
     for node in reversed([node for node in all_nodes(editor.graph) if node in by_last]):
         editor.move_before(node)
         editor.replace(node, _Builder(by_last[node], facts, editor).build())
+    return f"{counted(len(found), 'attention block')} as MultiHeadAttention"
+
+
+def _is_one_launch(
+    dtype: ir.DataType, lengths: Sequence[int], head_sizes: Sequence[int], has_bias: bool
+) -> bool:
+    if any(size % 8 for size in head_sizes):
+        return False
+    if dtype == ir.DataType.FLOAT:
+        return max(lengths) >= 256 and (not has_bias or lengths[0] % 16 == 0)
+    return dtype == ir.DataType.FLOAT16
 
 
 def _sizes(attention: Attention, facts: Facts) -> _Sizes | None:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.passes.editor import Editor
+from onnxweave.wording import counted
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _ALIGNMENT = 16  # Bytes in a row of tokens. With less, cuBLAS takes slower kernels.
@@ -34,7 +35,7 @@ def find_joins(graph: ir.Graph, facts: Facts) -> list[Join]:
     return [join for mix in mixes for join in _join_after(mix, facts)]
 
 
-def apply_joins(joins: Sequence[Join], editor: Editor) -> None:
+def apply_joins(joins: Sequence[Join], facts: Facts, editor: Editor) -> str:
     def product(a: ir.Value | None, b: ir.Value | None, flips_b: int) -> ir.Value:
         return editor.add("FusedMatMul", a, b, domain="com.microsoft", transA=1, transB=flips_b)
 
@@ -47,6 +48,7 @@ def apply_joins(joins: Sequence[Join], editor: Editor) -> None:
         attributes = {name: item.value for name, item in join.reshape.attributes.items()}
         result = editor.add("Reshape", result, join.reshape.inputs[1], **attributes)
         editor.replace(projection, result)
+    return f"{counted(len(joins), 'Transpose')} after attention left to cuBLAS"
 
 
 def _join_after(mix: ir.Node, facts: Facts) -> Iterator[Join]:
@@ -61,7 +63,7 @@ def _join_after(mix: ir.Node, facts: Facts) -> Iterator[Join]:
     _, transpose, reshape, projection = chain
     values = (*mix.inputs, mix.outputs[0], reshape.outputs[0], projection.inputs[1])
     kinds = [facts.types[value] for value in values if value is not None and value in facts.types]
-    if len(kinds) < len(values) or mix in facts.operators or projection in facts.operators:
+    if len(kinds) < len(values):
         return
     mixed, joined, weight = kinds[2:]
     if len(mixed.shape) != 4 or list(transpose.attributes.get_ints("perm") or ()) != [0, 2, 1, 3]:

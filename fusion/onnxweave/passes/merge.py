@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxweave.analysis.dependences import operator_name
+from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.weights import is_weight, read_weight
 from onnxweave.passes.editor import Editor
-from onnxweave.passes.products import Product, finish, multiply
+from onnxweave.passes.products import Product, find_products, finish, multiply
 
 # A slice that no kernel reads must be copied. This much takes about as long as a launch.
 _MOST_COPIED_BYTES = 4 << 20
@@ -43,10 +44,9 @@ class Merge:
         return len(self.products) - 1 - (not any(map(_is_read_in_place, self.products)))
 
 
-def find_merges(products: Sequence[Product]) -> list[Merge]:
-    """`products` are in the graph's order."""
+def find_merges(graph: ir.Graph, facts: Facts) -> list[Merge]:
     siblings: dict[Hashable, list[tuple[Product, _Weight]]] = defaultdict(list)
-    for product in products:
+    for product in find_products(graph, facts):
         weight = _weight(product.node)
         if weight and (_is_read_in_place(product) or product.bytes <= _MOST_COPIED_BYTES):
             siblings[product.node.graph, _kind(product.node, weight)].append((product, weight))
@@ -60,10 +60,8 @@ def find_merges(products: Sequence[Product]) -> list[Merge]:
     ]
 
 
-def apply_merges(merges: Sequence[Merge], editor: Editor) -> dict[str, str]:
-    """Returns the reason for each node that it removes."""
+def apply_merges(merges: Sequence[Merge], facts: Facts, editor: Editor) -> str:
     joined: dict[tuple[_Weight, ...], tuple[ir.Value, list[int]]] = {}
-    removed = {}
     for merge in merges:
         first = merge.products[0].node
         editor.move_before(first)
@@ -76,8 +74,7 @@ def apply_merges(merges: Sequence[Merge], editor: Editor) -> dict[str, str]:
             editor.move_before(product.node)
             axis = 1 if first.op_type == "Conv" else product.rank - 1
             finish(product, editor.slice(whole, axis, start, start := start + width), editor)
-            removed[str(product.node.name)] = "merged with the products that share its input"
-    return removed
+    return f"{sum(len(m.products) for m in merges)} products that share inputs as {len(merges)}"
 
 
 def _is_read_in_place(product: Product) -> bool:

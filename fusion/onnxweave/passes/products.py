@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,9 +11,10 @@ from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.weights import is_weight, read_weight
 from onnxweave.kernels import dtypes
-from onnxweave.kernels.operators import FIRST_OPSET
+from onnxweave.kernels.operators import FIRST_OPSET, PRODUCTS
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.passes.editor import Editor
+from onnxweave.wording import counted
 
 _OPERATORS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose"})
 _OPTIONAL_BIAS_OPSET = 11  # Before it, Gemm needs one.
@@ -45,12 +47,17 @@ def find_products(graph: ir.Graph, facts: Facts) -> list[Product]:
     return products
 
 
-def split_bias(product: Product, editor: Editor) -> None:
-    node = product.node
-    editor.move_before(node)
-    bare = multiply(node, node.inputs[1], editor)
-    finish(product, bare, editor)
-    bare.producer().name = node.name  # type: ignore[union-attr]
+def find_biases(graph: ir.Graph, facts: Facts) -> list[Product]:
+    return [p for p in find_products(graph, facts) if p.bias is not None and p.feeds_kernel]
+
+
+def split_biases(products: Sequence[Product], facts: Facts, editor: Editor) -> str:
+    for product in products:
+        editor.move_before(node := product.node)
+        bare = multiply(node, node.inputs[1], editor)
+        finish(product, bare, editor)
+        bare.producer().name = node.name  # type: ignore[union-attr]
+    return f"{counted(len(products), 'bias')} of Conv or Gemm as Add"
 
 
 def multiply(node: ir.Node, weight: ir.Value | None, editor: Editor, **changes: int) -> ir.Value:
@@ -94,7 +101,7 @@ def _feeds_kernel(value: ir.Value, facts: Facts) -> bool:
     pending = [value]
     while pending:
         for user in pending.pop().consumers():
-            if user in facts.operators:
+            if user in facts.operators and operator_name(user) not in PRODUCTS:
                 if facts.operators[user].kind is not Kind.VIEW:
                     return True
                 pending.append(user.outputs[0])

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_nodes, operator_name
+from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.matrix.attention import LARGEST_HEAD
 from onnxweave.kernels.operators.products import Product
 from onnxweave.passes.contrib_attention import read_contrib
 from onnxweave.passes.editor import Editor
 from onnxweave.passes.heads import Folded
 from onnxweave.passes.standard_attention import read_standard
-from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.wording import counted
 
 # The reader of each, and the inputs that it covers.
 _OPERATORS = {
@@ -29,19 +30,20 @@ _OPERATORS = {
 }
 
 
-def find_folded(graph: ir.Graph, facts: KernelFacts) -> list[Folded]:
-    """Those that the policy wants, in a form that we cover."""
+def find_folded(graph: ir.Graph, facts: Facts) -> list[Folded]:
+    """Those in a form that we cover."""
     nodes = (node for node in all_nodes(graph) if operator_name(node) in _OPERATORS)
     return [found for node in nodes if (found := _read(node, facts))]
 
 
-def unfold(found: Sequence[Folded], facts: KernelFacts, editor: Editor) -> None:
+def unfold(found: Sequence[Folded], facts: Facts, editor: Editor) -> str:
     for folded in reversed(found):  # `facts` knows nothing of a result that has been replaced.
         editor.move_before(folded.node)
         editor.replace(folded.node, *folded.builder(folded, facts, editor).build())
+    return f"{counted(len(found), 'attention operator')} as plain operators"
 
 
-def _read(node: ir.Node, facts: KernelFacts) -> Folded | None:
+def _read(node: ir.Node, facts: Facts) -> Folded | None:
     read, listed = _OPERATORS[operator_name(node)]
     names = listed.split()
     inputs = {name: value for name, value in zip(names, node.inputs, strict=False) if value}
@@ -50,9 +52,9 @@ def _read(node: ir.Node, facts: KernelFacts) -> Folded | None:
         or any(value.name for value in node.outputs[3:])
         or ("past_key" in inputs) != ("past_value" in inputs)
         or not all(value in facts.types for value in inputs.values())
-        or (x := facts.types[inputs["x"]]).dtype not in Product.types
+        or facts.types[inputs["x"]].dtype not in Product.types
         or (folded := read(node, inputs, facts)) is None
     ):
         return None
     fits = all(0 < width <= LARGEST_HEAD * folded.heads for width in folded.widths)
-    return folded if fits and facts.matrix.takes_rows(facts.at_typical(x.shape[-2])) else None
+    return folded if fits else None

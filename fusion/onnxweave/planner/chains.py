@@ -11,15 +11,13 @@ import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.analysis.facts import Facts
-from onnxweave.kernels.dtypes import FLOATS, HALVES, item_bytes
+from onnxweave.kernels.dtypes import FLOATS, HALVES
 from onnxweave.kernels.matrix.attention import LARGEST_HEAD
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.kernels.operators.products import MatMul, StackedMatMul
 from onnxweave.kernels.operators.reductions import Softmax
-from onnxweave.planner.policy import Policy
 
 _MOST_STEPS = 12  # Between the first product and the softmax.
-_MOST_SERIAL_BYTES = 512 << 10  # One block reads this much in about the time of two launches.
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,11 @@ class Chain:
     zeroes_nan: bool
 
 
-def gather_chains(graph: ir.Graph, facts: Facts, policy: Policy) -> dict[ir.Node, Chain]:
+def gather_chains(graph: ir.Graph, facts: Facts) -> dict[ir.Node, Chain]:
     """By node. It moves the nodes of each together."""
     chains: dict[ir.Node, Chain] = {}
     for node in list(all_nodes(graph)):
-        if (chain := _around(node, facts, policy)) and chains.keys().isdisjoint(chain.nodes):
+        if (chain := _around(node, facts)) and chains.keys().isdisjoint(chain.nodes):
             chains.update(dict.fromkeys(chain.nodes, chain))
             *rest, last = chain.nodes
             assert last.graph is not None
@@ -43,7 +41,7 @@ def gather_chains(graph: ir.Graph, facts: Facts, policy: Policy) -> dict[ir.Node
     return chains
 
 
-def _around(softmax: ir.Node, facts: Facts, policy: Policy) -> Chain | None:
+def _around(softmax: ir.Node, facts: Facts) -> Chain | None:
     operator = facts.operators.get(softmax)
     if not isinstance(operator, Softmax) or operator.name != "Softmax":
         return None
@@ -65,20 +63,8 @@ def _around(softmax: ir.Node, facts: Facts, policy: Policy) -> Chain | None:
         and not any(last.attributes.get(name) for name in ("transA", "transBatchA"))
         and all(n.graph is softmax.graph and n.outputs[0] not in facts.constant for n in nodes)
         and all(facts.types[value].count != 0 for n in nodes for value in n.outputs)
-        and (policy.mode == "own" or not _is_serial(first, last, facts, policy))
     )
     return Chain(nodes, softmax, any(n.op_type == "IsNaN" for n in after)) if fits else None
-
-
-def _is_serial(first: MatMul, last: MatMul, facts: Facts, policy: Policy) -> bool:
-    """Whether a few blocks would read a long cache, which two products spread over the GPU."""
-    problem = last.problem
-    cache = problem.depth * (first.problem.depth + problem.columns) * item_bytes(last.dtype)
-    blocks, count = (
-        facts.at_typical(problem.batch * problem.rows),
-        policy.target.gpu.multiprocessors,
-    )
-    return blocks < count and facts.at_typical(cache) > _MOST_SERIAL_BYTES
 
 
 def _from_product(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -24,6 +24,9 @@ _MOST_PRODUCTS = 8  # Each is a few thousand instructions, in each variant.
 # of the time, and not worth holding all those buffers at once.
 _MOST_SHARED_BYTES = 128 << 20
 
+ALONE = "there is nothing to share a launch with: all else is before or after it"
+_FREE = "it needs no launch: ORT only gives the buffer another shape"
+
 
 @dataclass(frozen=True)
 class Group:
@@ -34,49 +37,58 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Grouping:
     groups: tuple[Group, ...]
     skipped: Mapping[ir.Node, str]
 
 
-def plan(graph: ir.Graph, facts: KernelFacts, excluded: Mapping[str, str]) -> Plan:
+def find_groups(graph: ir.Graph, facts: KernelFacts, excluded: Mapping[str, str]) -> Grouping:
     """`excluded` has the names of nodes to leave alone, with the reasons."""
-    plans = [_plan_one(scope, facts, excluded) for scope in all_graphs(graph)]
-    return Plan(
+    plans = [_group_one(scope, facts, excluded) for scope in all_graphs(graph)]
+    return Grouping(
         tuple(group for one in plans for group in one.groups),
         {node: reason for one in plans for node, reason in one.skipped.items()},
     )
 
 
-def _plan_one(graph: ir.Graph, facts: KernelFacts, excluded: Mapping[str, str]) -> Plan:
+def _group_one(graph: ir.Graph, facts: KernelFacts, excluded: Mapping[str, str]) -> Grouping:
     skipped = {node: why for node in graph if (why := _obstacle(node, facts, excluded))}
     fusable = {node for node in graph if node not in skipped}
+    groups = groups_among(list(graph), fusable, graph.outputs, facts, _may_gain)
+    for node in fusable.difference(node for group in groups for node in group.nodes):
+        skipped[node] = ALONE if _launching([node], facts) else _FREE
+    return Grouping(tuple(groups), {node: skipped[node] for node in graph if node in skipped})
+
+
+def groups_among(
+    nodes: Sequence[ir.Node],
+    fusable: Set[ir.Node],
+    results: Iterable[ir.Value],
+    facts: KernelFacts,
+    is_wanted: Callable[[Sequence[ir.Node], KernelFacts], bool] = lambda launching, _: True,
+) -> list[Group]:
+    """`nodes` are sorted, and `results` are those of their values that are read elsewhere."""
     facts = facts.among(fusable)
-    waves = find_waves(graph, facts, fusable)
+    waves = find_waves(nodes, facts, fusable)
     clusters = {node: n for wave in waves for n, cluster in enumerate(wave) for node in cluster}
-    chosen = [
-        nodes
-        for wave in waves
-        for batch in _batches(wave, facts)
-        if len(_launching(nodes := _without_outer_views(batch, facts), facts)) > 1
-        or any(is_product(node, facts) for node in nodes)
-    ]
-    homes = {node: number for number, nodes in enumerate(chosen) for node in nodes}
-    for node in fusable.difference(homes):
-        skipped[node] = (
-            "it needs no launch: ORT only gives the buffer another shape"
-            if not _launching([node], facts)
-            else "there is nothing to share a launch with: all else is before or after it"
-        )
-    stored = _stored_values(graph, facts, homes)
+    batches = (_without_outer_views(b, facts) for wave in waves for b in _batches(wave, facts))
+    chosen = [batch for batch in batches if batch and is_wanted(_launching(batch, facts), facts)]
+    homes = {node: number for number, members in enumerate(chosen) for node in members}
+    stored = _stored_values(nodes, results, facts, homes)
     groups = []
-    for nodes in chosen:
-        outputs = tuple(value for node in nodes for value in node.outputs if value in stored)
-        launching = _launching(nodes, facts)
+    for members in chosen:
+        outputs = tuple(value for node in members for value in node.outputs if value in stored)
+        launching = _launching(members, facts)
         groups.append(
-            Group(tuple(nodes), outputs, launching, tuple(clusters[n] for n in launching))
+            Group(tuple(members), outputs, launching, tuple(map(clusters.__getitem__, launching)))
         )
-    return Plan(tuple(groups), {node: skipped[node] for node in graph if node in skipped})
+    return groups
+
+
+def _may_gain(launching: Sequence[ir.Node], facts: KernelFacts) -> bool:
+    """A node alone can gain only where ORT's kernel might leave much of the GPU idle."""
+    first = launching[0]
+    return len(launching) > 1 or is_product(first, facts) or facts.operators[first].kind is Kind.ROW
 
 
 def _obstacle(node: ir.Node, facts: KernelFacts, excluded: Mapping[str, str]) -> str:
@@ -185,11 +197,15 @@ def _without_outer_views(nodes: Sequence[ir.Node], facts: KernelFacts) -> list[i
 
 
 def _stored_values(
-    graph: ir.Graph, facts: KernelFacts, homes: Mapping[ir.Node, int]
+    nodes: Sequence[ir.Node],
+    results: Iterable[ir.Value],
+    facts: KernelFacts,
+    homes: Mapping[ir.Node, int],
 ) -> set[ir.Value]:
     """The values that are read outside the group that computes them."""
-    stored, needed = set(graph.outputs), set(graph.outputs)
-    for node in reversed(graph):
+    stored = set(results)
+    needed = set(stored)
+    for node in reversed(nodes):
         if node in homes or not needed.isdisjoint(node.outputs):
             read = tensors_needed(node, facts) if node in homes else list(values_read(node))
             needed.update(read)

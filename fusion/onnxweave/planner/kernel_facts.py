@@ -9,25 +9,34 @@ import onnx_ir as ir
 
 from onnxweave.analysis.case import Shapes
 from onnxweave.analysis.facts import Facts
-from onnxweave.errors import Unsupported
+from onnxweave.kernels.matrix.options import MatrixOptions
+from onnxweave.kernels.operators.convolution import Conv, DepthwiseConv
+from onnxweave.kernels.operators.products import Product
 from onnxweave.planner.chains import Chain, gather_chains
-from onnxweave.planner.policy import Policy
+
+_MOST_TAPS = 1024  # Of a depthwise window, which one thread sums.
+_WITH_LIBRARY = "it stays with cuBLAS or cuDNN, which offer no PTX to fuse"
 
 
 class KernelFacts(Facts):
-    def __init__(self, graph: ir.Graph, facts: Facts, policy: Policy) -> None:
+    def __init__(
+        self, graph: ir.Graph, facts: Facts, matrix: MatrixOptions, with_products: bool = True
+    ) -> None:
         vars(self).update(vars(facts))
-        self.matrix, self.operators, self.obstacles = policy, {}, dict(facts.obstacles)
+        self.matrix, self.operators, self.obstacles = matrix, {}, dict(facts.obstacles)
         for node, operator in facts.operators.items():
-            try:
-                self.operators[node] = policy.admit(operator, self.at_typical)
-            except Unsupported as error:
-                self.obstacles[node] = str(error)
-        self.chains: dict[ir.Node, Chain] = gather_chains(graph, self, policy)
+            if isinstance(operator, Product) and not with_products:
+                self.obstacles[node] = _WITH_LIBRARY
+            elif isinstance(operator, Conv) and self._is_direct(operator):
+                self.operators[node] = DepthwiseConv.of(operator)
+            else:
+                self.operators[node] = operator
+        self.chains: dict[ir.Node, Chain] = gather_chains(graph, self) if with_products else {}
 
     @classmethod
-    def under(cls, graph: ir.Graph, shapes: Shapes, policy: Policy) -> KernelFacts:
-        return cls(graph, Facts.of(graph, shapes), policy)
+    def under(cls, graph: ir.Graph, shapes: Shapes, matrix: MatrixOptions | None) -> KernelFacts:
+        """Without `matrix`, products stay with the libraries."""
+        return cls(graph, Facts.of(graph, shapes), matrix or MatrixOptions(), matrix is not None)
 
     def among(self, nodes: Set[ir.Node]) -> KernelFacts:
         """Without the chains that reach outside `nodes`. Their members are ordinary nodes then."""
@@ -35,3 +44,6 @@ class KernelFacts(Facts):
         found = ((node, self.chains[node]) for node in nodes if node in self.chains)
         facts.chains = {node: chain for node, chain in found if nodes >= set(chain.nodes)}
         return facts
+
+    def _is_direct(self, conv: Conv) -> bool:
+        return conv.is_depthwise and self.at_typical(conv.problem.depth) <= _MOST_TAPS

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.loops import Rows
 from onnxweave.kernels.matrix.ranking import depth_chunks
 from onnxweave.kernels.matrix.routes import is_move
@@ -41,7 +42,7 @@ def is_matrix(node: ir.Node, facts: KernelFacts) -> bool:
     return node in facts.chains or (operator is not None and operator.kind is Kind.MATRIX)
 
 
-def is_product(node: ir.Node, facts: KernelFacts) -> bool:
+def is_product(node: ir.Node, facts: Facts) -> bool:
     """Whether it is a MatMul, Gemm or Conv that we have a kernel for, and may take."""
     return isinstance(facts.operators.get(node), Product)
 
@@ -51,7 +52,7 @@ def chunks_of(product: ir.Node, facts: KernelFacts) -> int:
     assert isinstance(operator, Product)
     if product in facts.chains:
         return 1
-    return depth_chunks(operator.problem, operator.dtype, facts.matrix.target, facts.at_typical)
+    return depth_chunks(operator.problem, operator.dtype, facts.matrix, facts.at_typical)
 
 
 def operands(

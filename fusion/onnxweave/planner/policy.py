@@ -1,56 +1,60 @@
-"""Which products get a kernel of ours."""
+"""What a plan is asked for, and what earlier plans have shown."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from onnxweave.errors import Unsupported
-from onnxweave.kernels.matrix.options import MatrixOptions
-from onnxweave.kernels.matrix.tiles import THIN
-from onnxweave.kernels.operators.base import Operator
-from onnxweave.kernels.operators.convolution import Conv, DepthwiseConv
-from onnxweave.kernels.operators.products import Product
-from onnxweave.sizes import Size
+import onnx_ir as ir
 
-_MOST_TAPS = 1024  # Of a depthwise window, which one thread sums.
-_WITH_LIBRARY = "it stays with cuBLAS or cuDNN, which offer no PTX to fuse"
+from onnxweave.analysis.case import Shapes
+from onnxweave.cost.gpus import Target
+from onnxweave.errors import Error, Unsupported
+from onnxweave.tuning.records import Record
+
+REJECTED = "its group"  # How the reason starts for a node whose group was planned and taken out.
+SLACK = 1.03  # Estimates that are closer than this are a tie.
 
 
 @dataclass(frozen=True)
 class Policy:
-    """`mode` is the option `matmul`. Measuring is for `auto` on a GPU: plan with `own`, and exclude
-    the products that lose."""
-
-    mode: str = "library"
-    target: MatrixOptions = field(default_factory=MatrixOptions)
-
-    def takes_rows(self, rows: int) -> bool:
-        """Whether a product with that many is ours."""
-        return self.mode == "own" or (self.mode == "auto" and rows <= THIN)
-
-    def admit(self, operator: Operator, at_typical: Callable[[Size], int]) -> Operator:
-        if self.mode == "library" and isinstance(operator, Product):
-            raise Unsupported(_WITH_LIBRARY)
-        if isinstance(operator, Conv) and _is_direct(operator, at_typical):
-            return DepthwiseConv.of(operator)
-        if self.mode != "own" and not is_bandwidth_bound(operator, at_typical):
-            raise Unsupported(
-                "it stays with cuBLAS or cuDNN: it is not bandwidth-bound, and no GPU has measured"
-                " our kernel to be faster. --matmul own takes it"
-            )
-        return operator
+    matmul: str  # The option, as is the next.
+    tf32: bool
+    targets: tuple[Target, ...]
+    cases: tuple[Shapes, ...]
 
 
-LIBRARY = Policy()
+@dataclass(frozen=True)
+class Rejections:
+    """By name, what later plans must do without, each with the reason."""
+
+    nodes: Mapping[str, str] = field(default_factory=dict)
+    passes: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # Of the faults that are ours.
+
+    @classmethod
+    def of_fault(cls, nodes: Iterable[ir.Node], error: Error) -> Rejections:
+        names = [str(node.name) for node in nodes]
+        if isinstance(error, Unsupported):
+            return cls(dict.fromkeys(names, f"{REJECTED} cannot be fused: {error}"))
+        reason = f"{REJECTED} failed a check, which is a bug in onnxweave: {error}"
+        note = f"{', '.join(names)} stayed unfused after a failed check: {error}"
+        return cls(dict.fromkeys(names, reason), notes=(note,))
+
+    @classmethod
+    def joined(cls, parts: Iterable[Rejections]) -> Rejections:
+        parts = list(parts)
+        return cls(
+            {name: reason for part in parts for name, reason in part.nodes.items()},
+            {name: reason for part in parts for name, reason in part.passes.items()},
+            tuple(note for part in parts for note in part.notes),
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.nodes or self.passes)
 
 
-def is_bandwidth_bound(operator: Operator, at_typical: Callable[[Size], int]) -> bool:
-    """What `auto` takes without a measurement: anything but a product with many rows."""
-    if isinstance(operator, Conv):  # Few filters do not make it so, because its windows overlap.
-        return _is_direct(operator, at_typical) or at_typical(operator.problem.columns) <= THIN
-    return not isinstance(operator, Product) or at_typical(operator.problem.rows) <= THIN
-
-
-def _is_direct(conv: Conv, at_typical: Callable[[Size], int]) -> bool:
-    return conv.is_depthwise and at_typical(conv.problem.depth) <= _MOST_TAPS
+@dataclass(frozen=True)
+class Evidence:
+    rejections: Rejections = field(default_factory=Rejections)
+    measured: Callable[[str], Record | None] = lambda kind: None  # By a site's kind.

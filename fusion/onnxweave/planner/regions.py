@@ -3,60 +3,71 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from onnxweave import sizes
-from onnxweave.analysis.index_bounds import index_checks
-from onnxweave.kernels.loops import TensorType
+from onnxweave.analysis.case import Case
+from onnxweave.errors import InvalidInput
 from onnxweave.kernels.region import Part, Region, Step
-from onnxweave.kernels.variants import launch_count
+from onnxweave.kernels.settings import choices, tuned
+from onnxweave.kernels.variants import Variant, variants
 from onnxweave.planner.cones import Cone, cones_of, data_inputs
 from onnxweave.planner.groups import Group
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.parts import routed_parts
 from onnxweave.planner.union_find import connected
-from onnxweave.planner.waves import tensors_needed
-from onnxweave.sizes import Atom, Expr, Size
+from onnxweave.sizes import Atom, Evaluator, Expr, Size
+
+Setting = Mapping[str, int]  # A tuner's choices for a site. Empty is the default.
 
 _MOST_STORES = 6  # To one kernel: each holds a vector in registers.
 
 
 @dataclass(frozen=True)
 class Site:
-    """A region where it stands in the graph.
-
-    `inputs` are the region's, then any that are passed only for their shapes. `input_types` give
-    their dimensions symbols of their own, and `bindings` the region's symbols in terms of those.
-    """
+    """A region where it stands in the graph."""
 
     group: Group
     region: Region
+    kind: str  # Equal for sites that can share their code.
     inputs: tuple[ir.Value, ...]
     outputs: tuple[ir.Value, ...]
-    input_types: tuple[TensorType, ...]
-    bindings: Mapping[Expr, Size]
+    sizes: Mapping[Expr, Size]  # The region's symbols in terms of the graph's.
     members: tuple[tuple[ir.Node, ...], ...]  # The nodes behind each part.
-    index_checks: tuple[tuple[Size, str], ...]  # In the symbols of `input_types`.
+    launches: Sequence[Sequence[Variant]] = ()  # Once it is scheduled: the variants of each.
+    setting: Setting = field(default_factory=dict)
 
-    @functools.cached_property
-    def launches(self) -> int:
-        """At the typical sizes."""
-        return launch_count(self.region)
+    def evaluator(self, case: Case) -> Evaluator:
+        """Of the sizes in its region and its kernels."""
+        return Evaluator({symbol: max(case.size(size), 0) for symbol, size in self.sizes.items()})
 
-    @functools.cached_property
-    def kind(self) -> str:
-        """Equal for sites that can share their code."""
-        return repr(self.region)
+
+def scheduled(site: Site, setting: Setting) -> Site:
+    """With its kernels written. A key such as `0.width` is a setting of the region's first part."""
+    region, by_part = site.region, defaultdict[str, dict[str, int]](dict)
+    for key, value in setting.items():
+        part, is_of_part, name = key.partition(".")
+        if is_of_part:
+            by_part[part][name] = value
+    if by_part:
+        known = {str(n): [c.setting for c in found] for n, found in enumerate(choices(region))}
+        if any(own not in known.get(part, ()) for part, own in by_part.items()):
+            raise InvalidInput(
+                f"the tuning database has a setting that no kernel has: {dict(setting)}"
+            )
+        region = tuned(region, {int(part): own for part, own in by_part.items()})
+    return replace(site, region=region, launches=variants(region), setting=setting)
 
 
 def lift(group: Group, facts: KernelFacts) -> Site:
     nodes, facts = list(group.nodes), facts.among(set(group.nodes))
     cones = cones_of(nodes, facts)
     assert cones is not None, "the planner makes only groups that can share a launch"
-    read = _outside((v for node in nodes for v in data_inputs(node, facts).values()), cones)
+    read = outside((v for node in nodes for v in data_inputs(node, facts).values()), cones)
     numbers = {value: number for number, value in enumerate([*read, *cones])}
     plain = _parts([value for value in group.outputs if not cones[value].paths], cones, facts)
     parts = (
@@ -69,31 +80,22 @@ def lift(group: Group, facts: KernelFacts) -> Site:
         steps=tuple(_step(node, numbers, facts) for node in nodes),
         parts=parts,
         typical={},
-        target=facts.matrix.target,
+        target=facts.matrix,
     )
     symbols: dict[Atom, Expr] = {}
     region = region.map_sizes(functools.cache(lambda size: _renamed(size, symbols)))
     typical = {name: facts.at_typical(sizes.of_atom(atom)) for atom, name in symbols.items()}
-    binder = _Binder(
-        facts, _outside([*read, *(v for n in nodes for v in tensors_needed(n, facts))], cones)
-    )
-    bindings = {name: binder.express(atom) for atom, name in symbols.items()}
-    checks = tuple(
-        (sizes.map_atoms(condition, binder.express), message)
-        for node in nodes
-        for condition, message in index_checks(node, facts)
-    )
+    region = replace(region, typical=typical)
     values = list(numbers)
     behind = [_behind(part, nodes, values, cones) for part in parts]
     return Site(
         group,
-        replace(region, typical=typical),
-        tuple(binder.inputs),
+        region,
+        repr(region),
+        tuple(read),
         tuple(values[tensor] for tensor in region.outputs),
-        tuple(binder.inputs.values()),
-        bindings,
+        {name: sizes.of_atom(atom) for atom, name in symbols.items()},
         tuple(tuple(node for node in nodes if node in producers) for producers in behind),
-        checks,
     )
 
 
@@ -112,7 +114,7 @@ def _behind(
     }
 
 
-def _outside(values: Iterable[ir.Value], inside: Mapping[ir.Value, Cone]) -> list[ir.Value]:
+def outside(values: Iterable[ir.Value], inside: Container[ir.Value]) -> list[ir.Value]:
     return [value for value in dict.fromkeys(values) if value not in inside]
 
 
@@ -168,46 +170,3 @@ def _renamed(size: Size, symbols: dict[Atom, Expr]) -> Size:
         return sizes.apply(atom.op, *(_renamed(argument, symbols) for argument in atom.args))
 
     return sizes.map_atoms(size, rename)
-
-
-class _Binder:
-    """Finds the graph's sizes in the shapes of a call's inputs, adding inputs where it must."""
-
-    def __init__(self, facts: KernelFacts, inputs: Iterable[ir.Value]) -> None:
-        self.inputs: dict[ir.Value, TensorType] = {}
-        self._facts = facts
-        self._dimensions: dict[Size, Expr] = {}
-        self._known: dict[Atom, Size] = {}
-        for value in inputs:
-            self._add_input(value)
-
-    def express(self, atom: Atom) -> Size:
-        if atom not in self._known:
-            if atom.op == "symbol":
-                self._add_input(self._facts.origins[sizes.of_atom(atom)][0])
-            else:
-                arguments = self._broadcast_sources(atom) if atom.op == "broadcast" else atom.args
-                self._known[atom] = sizes.apply(
-                    atom.op, *(sizes.map_atoms(a, self.express) for a in arguments)
-                )
-        return self._known[atom]
-
-    def _broadcast_sources(self, atom: Atom) -> list[Size]:
-        """Its arguments, with those that an input has already broadcast taken together."""
-        known = [k for k in self._known if k.op == "broadcast" and set(k.args) <= set(atom.args)]
-        covered = {argument for other in known for argument in other.args}
-        return [*map(sizes.of_atom, known), *(a for a in atom.args if a not in covered)]
-
-    def _add_input(self, value: ir.Value) -> None:
-        kind = self._facts.types[value]
-        self.inputs[value] = TensorType(kind.dtype, tuple(map(self._dimension, kind.shape)))
-
-    def _dimension(self, size: Size) -> Size:
-        if isinstance(size, int):
-            return size
-        name = self._dimensions.setdefault(size, sizes.symbol(f"d{len(self._dimensions)}"))
-        offset = sizes.constant_term(size)
-        match sizes.terms(size - offset):
-            case [[[atom], scale]] if scale > 0:
-                self._known.setdefault(atom, (name - offset) // scale)
-        return name

@@ -8,7 +8,7 @@ in time, so merging a wave, or any sorted stretch of it, can never make a cycle.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -54,21 +54,22 @@ def tensors_needed(node: ir.Node, facts: Facts) -> list[ir.Value]:
 
 
 def find_waves(
-    graph: ir.Graph, facts: KernelFacts, fusable: Collection[ir.Node]
+    nodes: Sequence[ir.Node], facts: KernelFacts, fusable: Collection[ir.Node]
 ) -> list[list[list[ir.Node]]]:
     """Each wave as its clusters: sorted lists of nodes, with no dependence between two lists."""
+    inside = set(nodes)
     sources = {
-        node: _local(node, _awaited(node, facts) if node in fusable else values_read(node))
-        for node in graph
+        node: _made_by(inside, _awaited(node, facts) if node in fusable else values_read(node))
+        for node in nodes
     }
     times = _earliest_times(sources, facts, fusable)
     links = (
         (node, producer)
-        for node in graph
+        for node in nodes
         for producer in _producers(sources[node])
         if times[node] % 2 and times[producer] == times[node]
     )
-    members = connected([node for node in graph if times[node] % 2], links)
+    members = connected([node for node in nodes if times[node] % 2], links)
     clusters = _sink([_Cluster(nodes, times[nodes[0]]) for nodes in members], sources, times, facts)
     waves = defaultdict(list)
     for cluster in clusters:
@@ -85,9 +86,9 @@ def _awaited(node: ir.Node, facts: KernelFacts) -> list[ir.Value]:
     return [value for value in needed if value.producer() not in chain.nodes]
 
 
-def _local(node: ir.Node, values: Iterable[ir.Value]) -> list[ir.Value]:
-    """What a body takes from outside is ready before it starts."""
-    return [value for value in values if value.graph is node.graph]
+def _made_by(nodes: Container[ir.Node | None], values: Iterable[ir.Value]) -> list[ir.Value]:
+    """What comes from other nodes is ready before these start."""
+    return [value for value in values if value.producer() in nodes]
 
 
 def _producers(values: Iterable[ir.Value]) -> Iterator[ir.Node]:
@@ -105,7 +106,7 @@ def _earliest_times(
             times[node] = ready + ready % 2
         elif _is_free_view(node, facts, cones[ready]):
             # It stays with ORT, and so does the shape arithmetic that it reads.
-            sources[node] = _local(node, values_read(node))
+            sources[node] = _made_by(sources, values_read(node))
             ready = max((times[producer] for producer in _producers(sources[node])), default=0)
             times[node] = ready + ready % 2
         else:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
 from onnxweave.analysis.dependences import all_nodes, operator_name, subgraphs, values_read
-from onnxweave.build.kernels import Built
+from onnxweave.build.compiled import BuiltCall
+from onnxweave.build.kernels import Woven, typical_variants
+from onnxweave.cost.launch import launch_time
 from onnxweave.cuda.assemble import Cubin
 from onnxweave.cuda.nvrtc import nvrtc_version
+from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import ModelTiming
-from onnxweave.options import Options
-from onnxweave.passes.prepare import Prepared
-from onnxweave.planner.fusion import Fusion, Savings
-from onnxweave.planner.regions import Site
-from onnxweave.planning import REJECTED, Planner
+from onnxweave.options import STRATEGIES, Options
+from onnxweave.planner.policy import REJECTED
+from onnxweave.report.latency import latency_report
 from onnxweave.report.products import matmul_report
+from onnxweave.report.result import SIMPLIFY, Result
 from onnxweave.report.schema import (
     REPORT_VERSION,
     Graph,
@@ -35,61 +37,46 @@ from onnxweave.report.schema import (
 )
 from onnxweave.report.tuning import tuning_report
 from onnxweave.runtime.ort import ort
-from onnxweave.verification.records import Comparison, Verification
-from onnxweave.verification.samples import PLAIN
+from onnxweave.verification.records import Verification
 from onnxweave.version import __version__
+from onnxweave.wording import counted
 
 _KEPT = "The fused model was not faster than the original, so the output is the original."
 
 
-def report(
+def compose(
     model: Path,
-    planner: Planner,
-    fusion: Fusion,
-    built: Mapping[str, Built],
+    options: Options,
+    result: Result,
+    measurements: Measurements,
+    timing: ModelTiming,
     verification: Verification | None,
-    outcome: ModelTiming,
     seconds: Mapping[str, float],
 ) -> Report:
-    inputs, options, prepared = planner.inputs, planner.options, planner.prepared
-    tuning = tuning_report(fusion.sites, planner.measurements, outcome)
-    fusion = _with_split_sums(fusion, built)
-    if outcome.keeps_original:
-        reason = "the fused model was not faster than the original"
-        prepared = replace(prepared, removed={}, rewrites=())
-        unfused = dict.fromkeys(all_nodes(prepared.graph), reason)
-        fusion = Fusion({}, {}, unfused, prepared.launches_before)
-    left = {n: fusion.skipped[n] for n in all_nodes(prepared.graph) if n in fusion.skipped}
-    groups = [
-        _group(name, site, fusion.savings[name], options) for name, site in fusion.sites.items()
-    ]
-    shown: dict[str, Kernel] = {}
-    for group in groups if built else ():
-        code, kind = built[group["name"]], fusion.sites[group["name"]].kind
-        best = code.launches[-1][0].fused
-        shown.setdefault(kind, Kernel(ptx=best.ptx, origins=list(best.origins)))
-        group["strategy"], group["reason"] = best.strategy, best.reason
-        group["kernel"] = list(shown).index(kind)
-        group["resources"] = {c.arch: _resources(c, best.entry) for c in code.cubins}
-        if form := next(
-            (k.preemptible for step in code.launches for k in step if k.preemptible), None
-        ):
-            group["preemptible"] = Preemptible(
-                check_every=form.check_every, from_blocks=form.from_blocks
-            )
+    tuning = tuning_report(result.calls, measurements, timing)
+    if timing.keeps_original:
+        result = _as_original(result)
+    prepared, skipped, shown = result.prepared, result.plan.skipped, dict[str, int]()
+    left = {node: skipped[node] for node in all_nodes(prepared.graph) if node in skipped}
+    groups, kernels = [_group(call, result, options) for call in result.calls], list[Kernel]()
+    for group, call in zip(groups, result.calls, strict=True):
+        if call.code.cubins:
+            best = _best(call).fused
+            if (place := shown.setdefault(best.ptx, len(shown))) == len(kernels):
+                kernels.append(Kernel(ptx=best.ptx, origins=list(best.origins)))
+            _add_code(group, call, place)
+    latency = latency_report(result, timing.bench, timing.keeps_original)
     return Report(
         version=REPORT_VERSION,
         model=model.name,
-        summary=_KEPT if outcome.keeps_original else _summary(prepared, fusion),
-        shapes={name: list(shape) for name, shape in inputs.shapes.items()},
-        arch=list(options.arch),
+        summary=_KEPT if timing.keeps_original else _summary(result),
+        shapes=latency["shapes"],
+        arch=list(options.architectures),
         preemptible=bool(options.preemptible),
-        launches=_launches(prepared, fusion),
-        matmul=matmul_report(prepared, fusion, inputs.shapes, options.matmul),
-        rewrites=[
-            Rewrite(name=r.name, kept=r.kept, detail=r.detail, launches_saved=r.launches_saved)
-            for r in prepared.rewrites
-        ],
+        latency=latency,
+        launches=_launches(result),
+        matmul=matmul_report(result),
+        rewrites=list(_rewrites(result)),
         groups=groups,
         skipped=[
             Skipped(node=str(node.name), operator=operator_name(node), reason=reason)
@@ -97,7 +84,7 @@ def report(
         ],
         verification=verification,
         tuning=tuning,
-        bench=outcome.bench,
+        bench=timing.bench,
         seconds=dict(seconds),
         versions={
             "onnxweave": __version__,
@@ -105,74 +92,101 @@ def report(
             "onnx": onnx.__version__,
             "nvrtc": nvrtc_version(),
         },
-        graph=_graph(prepared, fusion),
-        kernels=list(shown.values()),
+        graph=_graph(result),
+        kernels=kernels,
     )
 
 
-def problem(check: Comparison) -> str:
-    return check["problem"] + f" (with {check['sample']})" * (check["sample"] not in PLAIN)
+def _as_original(result: Result) -> Result:
+    reason = "the fused model was not faster than the original"
+    prepared = replace(result.prepared, removed={}, rewrites=())
+    skipped = dict.fromkeys(all_nodes(prepared.graph), reason)
+    plan = replace(result.plan, calls=(), skipped=skipped, launches_with_own=None)
+    return replace(result, prepared=prepared, plan=plan, calls=(), after=result.before)
 
 
-def failure(check: Comparison) -> str:
-    where = (
-        "on stock ONNX Runtime" if check["subject"] == "fallback" else f"on the {check['device']}"
+def _launches(result: Result) -> Launches:
+    before, after = map(len, result.steps)
+    saved = [(call, result.savings[call.name].launches) for call in result.calls]
+    fused = sum(count for _, count in saved)
+    side_by_side = ((len({*call.sites[0].group.clusters}) - 1, count) for call, count in saved)
+    horizontal = sum(max(min(counts), 0) for counts in side_by_side)
+    shares = Saved(
+        rewrites=before - after - fused, producer_consumer=fused - horizontal, horizontal=horizontal
     )
-    if check["noise_floor"] <= check["tolerance"]:
-        return f"{where}, {problem(check)}"
-    return (
-        f"{where}, {problem(check)}. The original itself moves by {check['noise_floor']:.2g} when"
-        " its rounding changes: if the inputs were generated, give real ones with --inputs"
-    )
+    return Launches(before=before, after=after, saved=shares, basis="estimated")
 
 
-def _with_split_sums(fusion: Fusion, built: Mapping[str, Built]) -> Fusion:
-    """The tuner may give a long sum a second launch, or take it away."""
-    more = {name: len(code.launches) - fusion.sites[name].launches for name, code in built.items()}
-    savings = {
-        name: replace(saved, producer_consumer=saved.producer_consumer - more.get(name, 0))
-        for name, saved in fusion.savings.items()
-    }
-    return replace(fusion, savings=savings, launches=fusion.launches + sum(more.values()))
+def _rewrites(result: Result) -> Iterator[Rewrite]:
+    found = [(r.source.name, r.kept, r.detail) for r in result.prepared.rewrites]
+    if (rest := result.savings[SIMPLIFY]).launches or round(rest.microseconds, 2):
+        found.insert(0, (SIMPLIFY, True, "constants, shapes, and what ORT then does otherwise"))
+    for name, kept, detail in found:
+        saving = result.savings[name]
+        yield Rewrite(
+            name=name,
+            kept=kept,
+            detail=detail,
+            launches_saved=saving.launches,
+            saved_us=round(saving.microseconds, 3),
+        )
 
 
-def _launches(prepared: Prepared, fusion: Fusion) -> Launches:
-    vertical = sum(savings.producer_consumer for savings in fusion.savings.values())
-    horizontal = sum(savings.horizontal for savings in fusion.savings.values())
-    rest = prepared.launches_before - fusion.launches - vertical - horizontal
-    saved = Saved(rewrites=rest, producer_consumer=vertical, horizontal=horizontal)
-    return Launches(
-        before=prepared.launches_before, after=fusion.launches, saved=saved, basis="estimated"
-    )
-
-
-def _summary(prepared: Prepared, fusion: Fusion) -> str:
-    change = f"an estimated {prepared.launches_before} launches become {fusion.launches}"
-    if count := len(fusion.sites):
-        nodes = sum(len(site.group.nodes) for site in fusion.sites.values())
-        return f"{nodes} nodes were fused into {count} group{'s' * (count > 1)}: {change}."
-    if cause := next((why for why in fusion.skipped.values() if why.startswith(REJECTED)), None):
+def _summary(result: Result) -> str:
+    before, after = map(len, result.steps)
+    change = f"an estimated {before} launches become {after}"
+    if result.calls:
+        nodes = sum(len(call.nodes) for call in result.calls)
+        return f"{nodes} nodes were fused into {counted(len(result.calls), 'group')}: {change}."
+    if cause := next(
+        (why for why in result.plan.skipped.values() if why.startswith(REJECTED)), None
+    ):
         return f"Nothing was fused. For the first node left out, {cause}."
-    if fusion.launches < prepared.launches_before:
+    if after < before:
         return f"Nothing to fuse, but the graph was simplified: {change}."
     return "Nothing to fuse: no two nodes can share a launch. The report gives each node's reason."
 
 
-def _group(name: str, site: Site, savings: Savings, options: Options) -> Group:
+def _group(call: BuiltCall, result: Result, options: Options) -> Group:
     """As planned. Building it settles the strategy."""
+    site, saving = call.sites[0], result.savings[call.name]
     is_single = len(site.members) == 1
+    size = site.evaluator(result.plan.facts.typical)
+    works = [source.work.map_sizes(size) for source in _best(call).variant.sources]
+    target, strategies = result.policy.targets[0], () if is_single else STRATEGIES[1:]
     return Group(
-        name=name,
+        name=call.name,
         strategy="single" if is_single else options.strategy,
         reason="one kernel computes all of it" if is_single else "its kernels are independent",
-        nodes=[str(node.name) for node in site.group.nodes],
-        operators=[operator_name(node) for node in site.group.nodes],
+        nodes=[str(node.name) for node in call.nodes],
+        operators=[operator_name(node) for node in call.nodes],
         members=[[str(node.name) for node in member] for member in site.members],
-        launches_saved=savings.total,
+        launches_saved=saving.launches,
+        saved_us=round(saving.microseconds, 3),
+        strategy_us={s: round(launch_time(works, target, s).microseconds, 3) for s in strategies},
+        has_library_branch=len(call.branches) > 1,
         kernel=None,
         resources={},
         preemptible=None,
     )
+
+
+def _best(call: BuiltCall) -> Woven:
+    """The kernel that gives the results at the sizes that it is made for."""
+    typical = typical_variants(call.sites[0])[-1]
+    kernels = call.code.kernels[0][-1]
+    return kernels[call.sites[0].launches[-1].index(typical)]
+
+
+def _add_code(group: Group, call: BuiltCall, place: int) -> None:
+    best = _best(call).fused
+    group["strategy"], group["reason"], group["kernel"] = best.strategy, best.reason, place
+    group["resources"] = {cubin.arch: _resources(cubin, best.entry) for cubin in call.code.cubins}
+    forms = (kernel.preemptible for variants in call.code.kernels[0] for kernel in variants)
+    if form := next(filter(None, forms), None):
+        group["preemptible"] = Preemptible(
+            check_every=form.check_every, from_blocks=form.from_blocks
+        )
 
 
 def _resources(cubin: Cubin, entry: str) -> Resources:
@@ -182,8 +196,9 @@ def _resources(cubin: Cubin, entry: str) -> Resources:
     )
 
 
-def _graph(prepared: Prepared, fusion: Fusion) -> Graph:
-    homes = {node: name for name, site in fusion.sites.items() for node in site.group.nodes}
+def _graph(result: Result) -> Graph:
+    prepared = result.prepared
+    homes = {node: call.name for call in result.calls for node in call.nodes}
     nodes = [n for n in all_nodes(prepared.graph) if n.outputs[0] not in prepared.facts.constant]
     makers = {value: number for number, node in enumerate(nodes) for value in node.outputs}
     edges = {

@@ -25,6 +25,34 @@ class Launches(TypedDict):
     basis: str  # "estimated": counted from the graph that ORT's optimiser leaves.
 
 
+class LatencyCase(TypedDict):
+    basis: str  # "estimated" or "measured".
+    target: str
+    shapes: dict[str, list[int]]
+    before_us: float
+    after_us: float
+    floor_us: float  # The hardware's limit for this work.
+
+
+class Remainder(TypedDict):
+    """Launches of one kind in the fused model. Their time is an estimate."""
+
+    what: str
+    launches: int
+    microseconds: float
+    bound: str
+    advice: str  # Empty if no option would help.
+
+
+class Latency(LatencyCase):
+    """The fields of a case are those of the first."""
+
+    verdict: str
+    cases: list[LatencyCase]
+    other_targets: list[LatencyCase]
+    remaining: list[Remainder]
+
+
 class Matmul(TypedDict):
     """Whose kernels the MatMuls, Gemms and Convs have."""
 
@@ -57,6 +85,9 @@ class Group(TypedDict):
     operators: list[str]
     members: list[list[str]]  # The nodes of each independent kernel.
     launches_saved: int
+    saved_us: float
+    strategy_us: dict[str, float]  # The estimated time under each. Empty for a single kernel.
+    has_library_branch: bool  # Whether ORT's own operators take over at other sizes.
     kernel: int | None  # Its place in the report's `kernels`; None from `analyze`.
     resources: dict[str, Resources]  # By architecture; empty from `analyze`.
     preemptible: Preemptible | None  # None without that form, and from `analyze`.
@@ -72,6 +103,7 @@ class Rewrite(TypedDict):
     kept: bool
     detail: str
     launches_saved: int
+    saved_us: float
 
 
 class Node(TypedDict):
@@ -120,6 +152,7 @@ class Report(TypedDict):
     shapes: dict[str, list[int]]
     arch: list[str]
     preemptible: bool
+    latency: Latency
     launches: Launches
     matmul: Matmul
     rewrites: list[Rewrite]

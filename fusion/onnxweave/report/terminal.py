@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from onnxweave.measure.bench import Bench
-from onnxweave.report.schema import Report
+from onnxweave.report.schema import Latency, Report
 from onnxweave.verification.records import Verification
+from onnxweave.wording import counted, duration, tally
 
 _MOST_ROWS = 20
 
@@ -23,13 +24,9 @@ def printable(text: str) -> str:
 
 
 def print_report(report: Report, console: Console) -> None:
-    console.print(printable(f"{report['model']}: {report['summary']}"), style="bold")
-    sizes = ", ".join(
-        f"{name} {shape}" for name, shape in itertools.islice(report["shapes"].items(), 4)
-    )
-    console.print(
-        printable(f"Typical sizes: {sizes or 'none'}{', ...' * (len(report['shapes']) > 4)}")
-    )
+    console.print(printable(f"{report['model']}: {report['latency']['verdict']}"), style="bold")
+    _print_latency(report["latency"], console)
+    console.print(printable(report["summary"]))
 
     saved = report["launches"]["saved"]
     if any(saved.values()):
@@ -44,22 +41,28 @@ def print_report(report: Report, console: Console) -> None:
         console.print(f"Preemptible when long: {count} of {len(report['groups'])} groups.")
     for rewrite in report["rewrites"]:
         verdict = "Rewrite" if rewrite["kept"] else "Rewrite not kept"
-        console.print(printable(f"{verdict} ({rewrite['name']}): {rewrite['detail']}."))
-
-    groups = Counter(
-        (
-            _tally(group["operators"]),
-            len(group["members"]),
-            group["strategy"],
-            group["launches_saved"],
+        parts = counted(rewrite["launches_saved"], "launch"), duration(rewrite["saved_us"])
+        gain = f" It saves {parts[0]} and an estimated {parts[1]}."
+        console.print(
+            printable(
+                f"{verdict} ({rewrite['name']}): {rewrite['detail']}." + gain * rewrite["kept"]
+            )
         )
-        for group in report["groups"]
-    )
+
+    alike = defaultdict(list)
+    for group in report["groups"]:
+        alike[tally(group["operators"]), len(group["members"]), group["strategy"]].append(group)
     rows = [
-        (n, operators, kernels, strategy, each * n)
-        for (operators, kernels, strategy, each), n in groups.items()
+        (
+            len(groups),
+            *kind,
+            sum(g["launches_saved"] for g in groups),
+            duration(sum(g["saved_us"] for g in groups)),
+        )
+        for kind, groups in alike.items()
     ]
-    _print_table(console, ("Groups", "Operators", "Kernels", "Strategy", "Launches saved"), rows)
+    titles = "Groups", "Operators", "Kernels", "Strategy", "Launches saved", "Est. time saved"
+    _print_table(console, titles, rows)
 
     reasons = defaultdict(list)
     for item in report["skipped"]:
@@ -68,13 +71,43 @@ def print_report(report: Report, console: Console) -> None:
     _print_table(
         console,
         ("Left alone", "Operators", "Why"),
-        [(len(ops), _tally(ops), why) for why, ops in by_count],
+        [(len(ops), tally(ops), why) for why, ops in by_count],
     )
     if report["verification"]:
         print_verification(report["verification"], console)
     if report["bench"]:
         print_bench(report["bench"], console)
     console.print(printable(report["tuning"]["statement"]))
+
+
+def _print_latency(latency: Latency, console: Console) -> None:
+    if latency["remaining"]:
+        console.print("Most of the estimated time that remains:")
+    for item in latency["remaining"]:
+        launches = counted(item["launches"], "launch")
+        text = f"  {duration(item['microseconds'])}: {item['what']}, in {launches}"
+        console.print(
+            printable(f"{text} bound by {item['bound']}. {item['advice']}".rstrip(". ") + ".")
+        )
+    cases = [*latency["cases"], *latency["other_targets"]]
+    if len(cases) == 1:
+        console.print(printable(f"Typical sizes: {shapes_text(latency['shapes'])}"))
+        return
+    rows = [
+        (
+            shapes_text(case["shapes"]),
+            case["target"],
+            *map(duration, (case["before_us"], case["after_us"], case["floor_us"])),
+            case["basis"],
+        )
+        for case in cases
+    ]
+    _print_table(console, ("Typical sizes", "GPU", "Before", "After", "Floor", ""), rows)
+
+
+def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
+    listed = [f"{name} {list(shape)}" for name, shape in itertools.islice(shapes.items(), 3)]
+    return ", ".join(listed or ["none"]) + ", ..." * (len(shapes) > len(listed))
 
 
 def print_bench(bench: Bench, console: Console) -> None:
@@ -121,12 +154,6 @@ def print_verification(verification: Verification, console: Console) -> None:
         console.print(f"The JSON has {len(unchecked) - _MOST_ROWS} more.", style="yellow")
     for note in verification["notes"]:
         console.print(printable(f"Note: {note}"), style="yellow")
-
-
-def _tally(operators: Iterable[str]) -> str:
-    counts = Counter(name.rpartition(".")[2] for name in operators)
-    listed = [name if count == 1 else f"{name} x{count}" for name, count in counts.items()]
-    return ", ".join(listed[:10]) + ", ..." * (len(listed) > 10)
 
 
 def _print_table(

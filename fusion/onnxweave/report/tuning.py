@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from onnxweave.measure.bench import BenchRow
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import ModelTiming
-from onnxweave.planner.regions import Site
+from onnxweave.planner.calls import Call
 from onnxweave.report.schema import Measured, Tuning
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 
 
-def tuning_report(
-    sites: Mapping[str, Site], measurements: Measurements, outcome: ModelTiming
-) -> Tuning:
+def tuning_report(calls: Sequence[Call], measurements: Measurements, timing: ModelTiming) -> Tuning:
     names: dict[str, list[str]] = defaultdict(list)
-    for name, site in sites.items():
-        names[site.kind].append(name)
+    for call in calls:
+        names[call.sites[0].kind].append(call.name)
     kernels = [
         Measured(
-            groups=[] if outcome.keeps_original else groups,
+            groups=[] if timing.keeps_original else groups,
             subject=record.subject,
             setting=record.setting,
             tried=record.tried,
@@ -31,21 +29,21 @@ def tuning_report(
             rival_us=None if record.rival_us is None else round(record.rival_us, 3),
             from_database=record.key not in measurements.fresh,
         )
-        for groups in names.values()
-        if (record := measurements.find(sites[groups[0]])) and record.is_hardware
+        for kind, groups in names.items()
+        if (record := measurements.find(kind)) and record.is_hardware
     ]
-    timed = [row for row in outcome.bench["rows"] if row["runs"]] if outcome.bench else []
+    timed = [row for row in timing.bench["rows"] if row["runs"]] if timing.bench else []
     gpu = measurements.gpu.name if measurements.gpu and (kernels or timed) else None
     sentences = [
         _of_kernels(kernels, len(names), gpu),
-        _of_model(outcome, timed),
+        _of_model(timing, timed),
         *(f"Note: {note}." for note in measurements.notes),
     ]
     return Tuning(
         basis="measured" if gpu else "estimated",
         statement=" ".join(filter(None, sentences)),
         gpu=gpu,
-        kept_original=outcome.keeps_original,
+        kept_original=timing.keeps_original,
         kernels=kernels,
     )
 
@@ -65,7 +63,7 @@ def _of_kernels(kernels: Sequence[Measured], count: int, gpu: str | None) -> str
     return text
 
 
-def _of_model(outcome: ModelTiming, timed: Sequence[BenchRow]) -> str:
+def _of_model(timing: ModelTiming, timed: Sequence[BenchRow]) -> str:
     medians = {
         (row["model"], row["cuda_graph"]): row["p50_ms"]
         for row in timed
@@ -79,8 +77,8 @@ def _of_model(outcome: ModelTiming, timed: Sequence[BenchRow]) -> str:
         if ("original", graph) in medians
     ]
     figures = f": {', and '.join(changes)}" if changes else ""
-    if outcome.keeps_original:
+    if timing.keeps_original:
         return f"Fusing did not make the whole model faster{figures}. The output is the original."
     if changes:
         return f"The whole model is faster{figures}."
-    return f"The whole model was not timed, because {outcome.obstacle}."
+    return f"The whole model was not timed, because {timing.obstacle}."

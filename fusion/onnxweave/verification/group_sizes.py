@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxweave import sizes
 from onnxweave.analysis.facts import Facts
-from onnxweave.build.inject import Call
+from onnxweave.build.compiled import BuiltCall
 from onnxweave.sizes import Expr
 from onnxweave.verification.samples import Feeds
 
@@ -21,10 +21,10 @@ _MOST_AXES = 6
 
 
 def at_other_sizes(
-    call: Call, facts: Facts, plain: Feeds, harsh: Sequence[Feeds]
+    call: BuiltCall, facts: Facts, plain: Feeds, harsh: Sequence[Feeds]
 ) -> Iterator[tuple[str, Feeds, Feeds]]:
     """Each with values drawn from `plain`, and from `harsh`. The call takes all of these sizes."""
-    shapes = [facts.types[value].shape for value in call.site.inputs]
+    shapes = [facts.types[value].shape for value in call.inputs]
     symbols = [s for shape in shapes for size in shape for s in sizes.symbols_in(size)]
     typical = {symbol: facts.at_typical(symbol) for symbol in symbols}
     seen, rng = [[array.shape for array in plain.values()]], np.random.default_rng(0)
@@ -37,7 +37,7 @@ def at_other_sizes(
             for name, shape in zip(plain, wanted, strict=True)
         }
 
-    for kind, values in _choices(typical, call.site.region.has_products):
+    for kind, values in _choices(typical, any(site.region.has_products for site in call.sites)):
         wanted = [tuple(sizes.evaluate(size, values) for size in shape) for shape in shapes]
         if wanted not in seen and _fits(call, wanted) and all(a.size for a in plain.values()):
             seen.append(wanted)
@@ -48,6 +48,7 @@ def _choices(
     typical: Mapping[Expr, int], has_products: bool
 ) -> Iterator[tuple[str, dict[Expr, int]]]:
     """Sizes that are typically equal change together, unless one is to be broadcast."""
+    yield "the planned sizes", dict(typical)
     whole = {s: n if n == 1 else -(-n // _VECTOR) * _VECTOR for s, n in typical.items()}
     yield "whole vectors", whole
     larger = _VECTOR if set(typical.values()) == {1} else _FEW  # Such as a batch.
@@ -61,7 +62,7 @@ def _choices(
         yield "an axis of size 1", {**few, symbol: 1}
 
 
-def _fits(call: Call, shapes: list[tuple[int, ...]]) -> bool:
+def _fits(call: BuiltCall, shapes: list[tuple[int, ...]]) -> bool:
     if any(size < 1 for shape in shapes for size in shape):
         return False
     values = {
@@ -70,9 +71,7 @@ def _fits(call: Call, shapes: list[tuple[int, ...]]) -> bool:
         for symbol, size in zip(tensor.shape, shape, strict=True)
         if isinstance(symbol, Expr)
     }
-    counts = [
-        sizes.substitute(tensor.count, call.site.bindings) for tensor in call.site.region.tensors
-    ]
+    counts = [kind.count for kind in call.types.values()]
     return all(sizes.evaluate(check.condition, values) for check in call.plan.checks) and all(
         isinstance(count, int) or sizes.evaluate(count, values) <= _MOST_ELEMENTS
         for count in counts

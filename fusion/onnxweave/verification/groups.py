@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx
 
 from onnxweave.analysis.facts import Facts
-from onnxweave.build.inject import Call, isolate
+from onnxweave.build.compiled import BuiltCall
+from onnxweave.build.inject import isolate
+from onnxweave.errors import Error, Unsupported
 from onnxweave.kernels.matrix.precision import uses_tf32
 from onnxweave.model.workspace import Workspace
+from onnxweave.planner.calls import Call
+from onnxweave.planner.policy import Rejections
 from onnxweave.runtime.flags import LEAVE_WITHOUT_WAITING, RUN
 from onnxweave.runtime.plan import Invoke, Launch
 from onnxweave.verification.compare import Verdict, shows_something
 from onnxweave.verification.coverage import Sample
 from onnxweave.verification.group_sizes import at_other_sizes
 from onnxweave.verification.intermediates import real_inputs, with_weights
-from onnxweave.verification.records import Comparison
+from onnxweave.verification.records import Comparison, problem
 from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner
 from onnxweave.verification.samples import Feeds, random_array
@@ -40,16 +45,38 @@ class Unchecked:
     stays_fused: bool = False  # The shape of an empty output is all that there is to get wrong.
 
 
+@dataclass(frozen=True)
+class GroupChecks:
+    passed: Sequence[Comparison] = ()
+    unchecked: Sequence[str] = ()
+    rejections: Rejections = field(default_factory=Rejections)
+
+    @classmethod
+    def of(cls, results: Iterable[Comparison | Unchecked], calls: Sequence[Call]) -> GroupChecks:
+        passed, unchecked, faults = list[Comparison](), list[str](), dict[str, Error]()
+        for result in results:
+            if isinstance(result, Unchecked) and result.stays_fused:
+                unchecked.append(f"{result.group}: {result.reason}")
+            elif isinstance(result, Unchecked):
+                faults.setdefault(result.group, Unsupported(result.reason))
+            elif result["passed"]:
+                passed.append(result)
+            else:
+                faults[result["subject"]] = Error(problem(result))
+        failed = (Rejections.of_fault(c.nodes, faults[c.name]) for c in calls if c.name in faults)
+        return cls(passed, unchecked, Rejections.joined(failed))
+
+
 def check_groups(
     model: onnx.ModelProto,
-    calls: Sequence[Call],
+    calls: Sequence[BuiltCall],
     facts: Facts,
     samples: Sequence[Sample],
     workspace: Workspace,
     device: Device,
 ) -> Iterator[Comparison | Unchecked]:
     """`model` still has the groups' nodes. A group that no sample reaches gets generated inputs."""
-    alike: dict[bytes, list[Call]] = defaultdict(list)
+    alike: dict[bytes, list[BuiltCall]] = defaultdict(list)
     for call in calls:
         alike[isolate(model, call, facts).SerializeToString()].append(call)
     real: dict[str, list[tuple[str, list[Any]]]] = defaultdict(list)
@@ -74,11 +101,16 @@ class _Checker:
     """For the calls that have the same operators and code as `call`."""
 
     def __init__(
-        self, model: onnx.ModelProto, call: Call, facts: Facts, workspace: Workspace, device: Device
+        self,
+        model: onnx.ModelProto,
+        call: BuiltCall,
+        facts: Facts,
+        workspace: Workspace,
+        device: Device,
     ) -> None:
         self._call, self._facts, self._workspace, self._device = call, facts, workspace, device
         self._alone = isolate(model, call, facts)
-        self._reference = Reference(self._alone, workspace, uses_tf32(call.site.region))
+        self._reference = Reference(self._alone, workspace, rounds_to_tf32([call]))
         self._runners = [
             Runner(isolate(model, form, facts), workspace, device, flag=flag)
             for variant in _each_variant(call)
@@ -103,7 +135,7 @@ class _Checker:
                 if not real:
                     raise
                 base = feeds
-        fixed = [n for n, v in zip(base, call.site.inputs, strict=True) if v in facts.constant]
+        fixed = [n for n, v in zip(base, call.inputs, strict=True) if v in facts.constant]
         search = Search([self._alone], [base], self._workspace)
         search.vary(base, fixed, indices=True)
         is_quick = sum(array.nbytes for array in base.values()) <= _QUICK_BYTES
@@ -123,13 +155,13 @@ class _Checker:
         """The outputs that have not shown a number, and whether each has had no element at all."""
         return {
             str(value.name): number not in self._filled
-            for number, value in enumerate(self._call.site.outputs)
+            for number, value in enumerate(self._call.outputs)
             if number not in self._shown and self._facts.types[value].count != 0
         }
 
     def check(
         self,
-        call: Call,
+        call: BuiltCall,
         kind: str,
         feeds: Feeds,
         runners: int | None = None,
@@ -137,7 +169,7 @@ class _Checker:
     ) -> Iterator[Comparison]:
         """Nothing if it passes only because there is nothing to see."""
         expected = self._reference.runner.run(feeds)
-        names = [str(value.name) for value in call.site.outputs]
+        names = [str(value.name) for value in call.outputs]
         try:
             verdicts = [
                 self._reference.judge(names, feeds, expected, runner.run(feeds), is_harsh=is_harsh)
@@ -155,14 +187,23 @@ class _Checker:
             yield self._reference.record(call.name, self._device, kind, feeds, worst)
 
 
-def _each_variant(call: Call) -> Iterator[Call]:
-    """The call as it ships, then without its best kernels, so that the general ones run too."""
-    steps = [step for branch in call.plan.branches for step in branch.steps]
-    for skipped in range(max((len(s) for s in steps if isinstance(s, tuple)), default=1)):
-        yield _with_variants(call, lambda launches, n=skipped: launches[n:] or launches[-1:])  # type: ignore[misc]
+def _each_variant(call: BuiltCall) -> Iterator[BuiltCall]:
+    """The call as it ships, then without its best kernels and branches, so that all others run."""
+    branches = call.plan.branches
+    for first, branch in enumerate(branches):
+        rest = replace(call, plan=replace(call.plan, branches=branches[first:]))
+        counts = (len(step) for step in branch.steps if isinstance(step, tuple))
+        for skipped in range(max(counts, default=1)):
+            yield _with_variants(rest, functools.partial(_without_first, skipped))
 
 
-def _with_variants(call: Call, change: Callable[[tuple[Launch, ...]], tuple[Launch, ...]]) -> Call:
+def _without_first(count: int, launches: tuple[Launch, ...]) -> tuple[Launch, ...]:
+    return launches[count:] or launches[-1:]
+
+
+def _with_variants(
+    call: BuiltCall, change: Callable[[tuple[Launch, ...]], tuple[Launch, ...]]
+) -> BuiltCall:
     branches = tuple(
         replace(b, steps=tuple(s if isinstance(s, Invoke) else change(s) for s in b.steps))
         for b in call.plan.branches
@@ -170,7 +211,7 @@ def _with_variants(call: Call, change: Callable[[tuple[Launch, ...]], tuple[Laun
     return replace(call, plan=replace(call.plan, branches=branches))
 
 
-def _each_form(call: Call) -> Iterator[tuple[Call, int | None]]:
+def _each_form(call: BuiltCall) -> Iterator[tuple[BuiltCall, int | None]]:
     """Plain, then preemptible at any size: undisturbed, and left to its finishing launch."""
 
     def forced(launch: Launch) -> Launch:
@@ -183,7 +224,12 @@ def _each_form(call: Call) -> Iterator[tuple[Call, int | None]]:
             yield _with_variants(call, lambda launches: tuple(map(forced, launches))), flag
 
 
-def made_up_inputs(call: Call, facts: Facts) -> list[Any]:
+def rounds_to_tf32(calls: Iterable[Call]) -> bool:
+    regions = {site.kind: site.region for call in calls for site in call.sites}
+    return any(map(uses_tf32, regions.values()))
+
+
+def made_up_inputs(call: BuiltCall, facts: Facts) -> list[Any]:
     """None stands for a constant."""
     rng = np.random.default_rng(0)
     return [
@@ -192,5 +238,5 @@ def made_up_inputs(call: Call, facts: Facts) -> list[Any]:
         else random_array(
             facts.types[value].dtype, tuple(map(facts.at_typical, facts.types[value].shape)), rng
         )
-        for value in call.site.inputs
+        for value in call.inputs
     ]

@@ -12,7 +12,7 @@ from onnx import helper
 
 from onnxweave.analysis.bodies import scanned_axes
 from onnxweave.analysis.weights import is_weight, read_weight
-from onnxweave.build.inject import Call
+from onnxweave.build.compiled import BuiltCall
 from onnxweave.model import protos
 from onnxweave.model.workspace import Workspace
 from onnxweave.verification.runner import RunFailed, Runner
@@ -22,25 +22,25 @@ Values = Mapping[str, Any]
 
 
 def real_inputs(
-    model: onnx.ModelProto, calls: Sequence[Call], feeds: Feeds, workspace: Workspace
-) -> Iterator[tuple[Call, list[Any]]]:
+    model: onnx.ModelProto, calls: Sequence[BuiltCall], feeds: Feeds, workspace: Workspace
+) -> Iterator[tuple[BuiltCall, list[Any]]]:
     """`model` still has the groups' nodes. A body that runs gives those of its first pass.
 
     None stands for a weight, which `with_weights` reads when it is needed.
     """
-    by_node = {call.site.group.nodes[0].name: call for call in calls}
+    by_node = {call.nodes[0].name: call for call in calls}
     here = [by_node[node.name] for node in model.graph.node if node.name in by_node]
     owners = [node for node in model.graph.node if _holds_any(node, by_node)]
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
     local = {*feeds, *(name for node in model.graph.node for name in node.output if name)}
     wanted = [
-        *(str(value.name) for call in here for value in call.site.inputs if not is_weight(value)),
+        *(str(value.name) for call in here for value in call.inputs if not is_weight(value)),
         *(name for owner in owners for name in owner.input if name),
         *(name for owner in owners for name in protos.names_read(owner) if name in local),
     ]
     values = {**_computed(model, wanted, feeds, workspace), **feeds}
     for call in here:
-        yield call, [None if is_weight(v) else values[str(v.name)] for v in call.site.inputs]
+        yield call, [None if is_weight(v) else values[str(v.name)] for v in call.inputs]
     for owner in owners:
         if first := _first_pass(owner, values):
             body, inputs = first
@@ -50,15 +50,15 @@ def real_inputs(
                 yield from real_inputs(alone, calls, given, workspace)
 
 
-def with_weights(call: Call, inputs: Sequence[Any]) -> Feeds:
+def with_weights(call: BuiltCall, inputs: Sequence[Any]) -> Feeds:
     """The feeds of the call's isolated model."""
     return {
         f"x{number}": read_weight(value) if array is None else array
-        for number, (value, array) in enumerate(zip(call.site.inputs, inputs, strict=True))
+        for number, (value, array) in enumerate(zip(call.inputs, inputs, strict=True))
     }
 
 
-def _holds_any(node: onnx.NodeProto, names: Mapping[Any, Call]) -> bool:
+def _holds_any(node: onnx.NodeProto, names: Mapping[Any, BuiltCall]) -> bool:
     return any(n.name in names for g in protos.graphs_in(*protos.subgraphs(node)) for n in g.node)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from onnxweave.verification.samples import PLAIN
+
 
 class Comparison(TypedDict):
     subject: str  # "model", "fallback", or a group's name.
@@ -24,3 +26,19 @@ class Verification(TypedDict):
     checks: list[Comparison]
     unchecked: list[str]  # What no sample exercised. `passed` does not speak for these.
     notes: list[str]
+
+
+def problem(check: Comparison) -> str:
+    return check["problem"] + f" (with {check['sample']})" * (check["sample"] not in PLAIN)
+
+
+def failure(check: Comparison) -> str:
+    where = (
+        "on stock ONNX Runtime" if check["subject"] == "fallback" else f"on the {check['device']}"
+    )
+    if check["noise_floor"] <= check["tolerance"]:
+        return f"{where}, {problem(check)}"
+    return (
+        f"{where}, {problem(check)}. The original itself moves by {check['noise_floor']:.2g} when"
+        " its rounding changes: if the inputs were generated, give real ones with --inputs"
+    )

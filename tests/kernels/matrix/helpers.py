@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 import onnxweave
-from onnxweave import sizes
 from onnxweave.cost.gpus import target_of
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.kernels.generate import ENTRY
@@ -17,9 +16,8 @@ from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.settings import tuned
 from onnxweave.kernels.variants import variants
 from onnxweave.passes.simplify import simplify
-from onnxweave.planner.groups import plan
+from onnxweave.planner.groups import find_groups
 from onnxweave.planner.kernel_facts import KernelFacts
-from onnxweave.planner.policy import Policy
 from onnxweave.planner.regions import lift
 from tests.helpers import parse, stock
 
@@ -39,11 +37,10 @@ class Kernels:
         self._graph, self.dims = model.graph, dims or {}
         simplify(model, self._shapes(self.dims))
         gpu = target_of("sm_90" if has_mma else "sm_75", multiprocessors=multiprocessors)
-        facts = KernelFacts.under(
-            self._graph, self._shapes(self.dims), Policy("own", MatrixOptions(gpu, tf32))
-        )
-        found = plan(self._graph, facts, {})
+        facts = KernelFacts.under(self._graph, self._shapes(self.dims), MatrixOptions(gpu, tf32))
+        found = find_groups(self._graph, facts, {})
         assert len(found.groups) == 1 and not found.skipped, found
+        self._facts = facts
         self.site = lift(found.groups[0], facts)
 
     def tuned(self, setting, part=0):
@@ -75,15 +72,7 @@ class Kernels:
         """Each kernel that the runtime would launch, with its arguments, and then the outputs."""
         site, region = self.site, self.site.region
         arrays = [v.const_value.numpy() if v.const_value else feeds[v.name] for v in site.inputs]
-        given = {
-            extent: length
-            for kind, array in zip(site.input_types, arrays, strict=True)
-            for extent, length in zip(kind.shape, array.shape, strict=True)
-        }
-
-        def at(size):
-            return sizes.evaluate(sizes.substitute(size, site.bindings), given)
-
+        at = site.evaluator(self._facts.case({name: a.shape for name, a in feeds.items()}))
         assert all(at(condition) for condition, _ in region.conditions())
         tensors = dict(enumerate(arrays[: region.input_count]))
         for number in region.outputs:

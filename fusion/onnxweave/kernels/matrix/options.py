@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_ir import DataType
@@ -19,6 +20,11 @@ class MatrixOptions:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tf32", self.tf32 and self.has_mma)
+
+    @classmethod
+    def for_targets(cls, targets: Sequence[Target], tf32: bool) -> MatrixOptions:
+        """Made for the first that has tensor cores. `cuda/turing.py` lowers them for sm_75."""
+        return max((cls(gpu, tf32) for gpu in targets), key=lambda options: options.has_mma)
 
     @property
     def has_mma(self) -> bool:

@@ -1,0 +1,1 @@
+"""From a plan to the code and the launch plans that ship."""

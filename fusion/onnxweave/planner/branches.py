@@ -1,0 +1,79 @@
+"""A group as the libraries would do it: ORT's own products, with our kernels around them."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnxweave.analysis.dependences import operator_name
+from onnxweave.errors import Unsupported
+from onnxweave.planner.calls import Branch, Delegated
+from onnxweave.planner.groups import Group, groups_among
+from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.planner.regions import Site
+from onnxweave.runtime.operators import can_invoke
+
+
+def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], Site]) -> Branch:
+    """`facts` have no kernels for products. Raises `Unsupported` if ORT cannot be asked."""
+    products = [node for node in group.nodes if node not in facts.operators]
+    delegated = [_delegated(node, group, facts) for node in products]
+    folded = {
+        value.producer()
+        for step in delegated
+        for value, source in zip(step.node.inputs, step.inputs, strict=True)
+        if value and value is not source
+    }
+    fusable = {node for node in group.nodes if node in facts.operators and node not in folded}
+    groups = groups_among(group.nodes, fusable, group.outputs, facts)
+    free = fusable.difference(node for inner in groups for node in inner.nodes)
+
+    views: dict[ir.Value, ir.Value] = {}
+    made = {value for node in group.nodes for value in node.outputs}
+    spare = made.difference(group.outputs)  # These can lie in the memory of an output.
+    for node in (node for node in group.nodes if node in free):
+        (source, *_), (result,) = node.inputs, node.outputs
+        assert source is not None
+        root = views.get(source, source)
+        if result not in group.outputs or root in spare:
+            views[result] = root
+            spare -= {root} if result in group.outputs else set()
+        else:
+            groups.append(Group((node,), (result,), (node,), (0,)))
+
+    steps: list[Site | Delegated] = [*delegated, *map(site_of, groups)]
+    makers = {value: number for number, step in enumerate(steps) for value in step.outputs}
+    sources = {
+        number: [makers[root] for v in step.inputs if v and (root := views.get(v, v)) in makers]
+        for number, step in enumerate(steps)
+    }
+    order = graphlib.TopologicalSorter(sources).static_order()
+    return Branch(tuple(steps[number] for number in order), views=views)
+
+
+def _delegated(node: ir.Node, group: Group, facts: KernelFacts) -> Delegated:
+    """cuBLAS reads a transposed operand in place."""
+    op_type, domain, inputs = node.op_type, node.domain, list(node.inputs)
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    for position, value in enumerate(node.inputs if operator_name(node) == "MatMul" else ()):
+        source = value.producer() if value and len(value.uses()) == 1 else None
+        if source in group.nodes and value not in group.outputs and source and _swaps_last(source):
+            op_type, domain = "FusedMatMul", "com.microsoft"
+            inputs[position], attributes[f"trans{'AB'[position]}"] = source.inputs[0], 1
+    types = [facts.types[value].dtype if value else None for value in inputs]
+    if not (
+        facts.on_host.isdisjoint(inputs)
+        and can_invoke(op_type, domain, facts.opsets.get(domain, 1), types)
+    ):
+        raise Unsupported(f"ORT's own {op_type} could not take over at other sizes")
+    return Delegated(node, op_type, domain, attributes, tuple(inputs))
+
+
+def _swaps_last(node: ir.Node) -> bool:
+    order = (
+        list(node.attributes.get_ints("perm") or ()) if operator_name(node) == "Transpose" else []
+    )
+    rank = len(order)
+    return rank > 1 and order == [*range(rank - 2), rank - 1, rank - 2]

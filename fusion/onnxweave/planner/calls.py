@@ -1,0 +1,145 @@
+"""A fused call as planned: its nodes, and the ways to compute them that a run chooses from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxweave import sizes
+from onnxweave.analysis.facts import Facts
+from onnxweave.analysis.index_bounds import index_checks
+from onnxweave.kernels.loops import TensorType
+from onnxweave.planner.regions import Site, outside
+from onnxweave.planner.waves import tensors_needed
+from onnxweave.sizes import Atom, Expr, Size
+
+
+@dataclass(frozen=True)
+class Delegated:
+    """ORT's own operator for `node`, perhaps in a form that takes in a neighbour too."""
+
+    node: ir.Node
+    op_type: str
+    domain: str
+    attributes: Mapping[str, Any]
+    inputs: tuple[ir.Value | None, ...]
+
+    @property
+    def outputs(self) -> tuple[ir.Value | None, ...]:
+        return tuple(value if value.name else None for value in self.node.outputs)
+
+
+@dataclass(frozen=True)
+class Branch:
+    steps: tuple[Site | Delegated, ...]
+    condition: Size = 1  # On the graph's sizes.
+    views: Mapping[ir.Value, ir.Value] = field(default_factory=dict)  # Whose memory each is.
+
+
+@dataclass(frozen=True)
+class Call:
+    """A run takes the first branch that applies. Sizes are in the symbols of the inputs' types."""
+
+    name: str
+    nodes: tuple[ir.Node, ...]
+    inputs: tuple[ir.Value, ...]  # The last ones may be passed only for their shapes.
+    outputs: tuple[ir.Value, ...]
+    branches: tuple[Branch, ...]
+    types: Mapping[ir.Value, TensorType]  # Of every value that a step reads or writes.
+    bindings: Mapping[Atom, Size]  # What the graph's sizes are here.
+    checks: Mapping[Size, str]  # Together they keep every access in bounds, whatever arrives.
+    opsets: Mapping[str, int]
+
+    @property
+    def sites(self) -> list[Site]:
+        return [step for b in self.branches for step in b.steps if isinstance(step, Site)]
+
+    def bind(self, size: Size) -> Size:
+        return sizes.map_atoms(size, self.bindings.__getitem__)
+
+
+def call_of(name: str, site: Site, facts: Facts, branches: Sequence[Branch] = ()) -> Call:
+    """For the nodes of `site`, which is the only branch unless others are given."""
+    nodes, branches = site.group.nodes, tuple(branches) or (Branch((site,)),)
+    steps = [step for branch in branches for step in branch.steps]
+    made = dict.fromkeys(value for node in nodes for value in node.outputs)
+    read = outside((value for step in steps for value in step.inputs if value), made)
+    measured = outside((value for node in nodes for value in tensors_needed(node, facts)), made)
+    binder = _Binder(facts, dict.fromkeys([*read, *measured]))
+    types = {
+        v: TensorType(facts.types[v].dtype, tuple(map(binder.bind, facts.types[v].shape)))
+        for v in (*read, *made)
+    }
+    for size in (
+        *(branch.condition for branch in branches),
+        *(size for step in steps if isinstance(step, Site) for size in step.sizes.values()),
+    ):
+        binder.bind(size)
+
+    def checks() -> Iterator[tuple[Size, str]]:
+        symbols = {symbol: binder.bind(size) for symbol, size in site.sizes.items()}
+        yield from ((sizes.substitute(c, symbols), text) for c, text in site.region.conditions())
+        yield from ((binder.bind(c), text) for n in nodes for c, text in index_checks(n, facts))
+        for value in read:
+            for extents in zip(types[value].shape, binder.inputs[value].shape, strict=True):
+                yield sizes.equal(*extents), "the shapes of its inputs do not belong together"
+
+    conditions = {condition: text for condition, text in checks() if condition != 1}
+    return Call(
+        name,
+        nodes,
+        tuple(binder.inputs),
+        site.outputs,
+        branches,
+        {**types, **binder.inputs},
+        binder.known,
+        conditions,
+        facts.opsets,
+    )
+
+
+class _Binder:
+    """Finds the graph's sizes in the shapes of a call's inputs, adding inputs where it must."""
+
+    def __init__(self, facts: Facts, inputs: Iterable[ir.Value]) -> None:
+        self.inputs: dict[ir.Value, TensorType] = {}
+        self._facts = facts
+        self._dimensions: dict[Size, Expr] = {}
+        self.known: dict[Atom, Size] = {}
+        for value in inputs:
+            self._add_input(value)
+
+    def bind(self, size: Size) -> Size:
+        return sizes.map_atoms(size, self._express)
+
+    def _express(self, atom: Atom) -> Size:
+        if atom not in self.known:
+            if atom.op == "symbol":
+                self._add_input(self._facts.origins[sizes.of_atom(atom)][0])
+            else:
+                arguments = self._broadcast_sources(atom) if atom.op == "broadcast" else atom.args
+                self.known[atom] = sizes.apply(atom.op, *map(self.bind, arguments))
+        return self.known[atom]
+
+    def _broadcast_sources(self, atom: Atom) -> list[Size]:
+        """Its arguments, with those that an input has already broadcast taken together."""
+        known = [k for k in self.known if k.op == "broadcast" and set(k.args) <= set(atom.args)]
+        covered = {argument for other in known for argument in other.args}
+        return [*map(sizes.of_atom, known), *(a for a in atom.args if a not in covered)]
+
+    def _add_input(self, value: ir.Value) -> None:
+        kind = self._facts.types[value]
+        self.inputs[value] = TensorType(kind.dtype, tuple(map(self._dimension, kind.shape)))
+
+    def _dimension(self, size: Size) -> Size:
+        if isinstance(size, int):
+            return size
+        name = self._dimensions.setdefault(size, sizes.symbol(f"d{len(self._dimensions)}"))
+        offset = sizes.constant_term(size)
+        match sizes.terms(size - offset):
+            case [[[atom], scale]] if scale > 0:
+                self.known.setdefault(atom, (name - offset) // scale)
+        return name

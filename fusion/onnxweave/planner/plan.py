@@ -1,0 +1,303 @@
+"""Chooses among the ways to group a graph, by their estimated times on every target."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxweave.analysis.case import Case
+from onnxweave.analysis.facts import Facts
+from onnxweave.cost.gpus import Target
+from onnxweave.errors import Error, InvalidInput, Unsupported
+from onnxweave.forecast.operators import node_steps
+from onnxweave.kernels.matrix.options import MatrixOptions
+from onnxweave.kernels.operators.base import Kind
+from onnxweave.model.normalise import CALL_PREFIX
+from onnxweave.planner import ranges
+from onnxweave.planner.branches import library_branch
+from onnxweave.planner.calls import Branch, Call, call_of
+from onnxweave.planner.groups import ALONE, Group, find_groups
+from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.planner.neighbours import is_product
+from onnxweave.planner.policy import SLACK, Evidence, Policy, Rejections
+from onnxweave.planner.regions import Site, lift, scheduled
+from onnxweave.planner.survey import Survey
+from onnxweave.planner.times import MARGIN, Times, margin, site_time, steps_time, works_of
+from onnxweave.runtime.format import MAX_FUNCTIONS
+from onnxweave.tuning.records import Record
+
+Schedules = dict[tuple[str, str], Site | Error]  # By kind and setting. It may outlast a plan.
+
+_NO_GAIN = (
+    f"it stays with cuBLAS or cuDNN: our kernel is not estimated to be {MARGIN} times as fast, and"
+    " no GPU has measured it to be faster. --matmul own takes it"
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    facts: KernelFacts  # For the sizes that its kernels are made for.
+    calls: tuple[Call, ...]
+    skipped: Mapping[ir.Node, str]
+    notes: tuple[str, ...]
+    launches_with_own: int | None  # If `auto` left products to the libraries.
+    gains_with_own: Mapping[str, float]  # By such a product: the microseconds that ours might save.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A way to group the graph. Each launch is charged to its nodes."""
+
+    facts: KernelFacts
+    sites: Sequence[Site]
+    skipped: Mapping[ir.Node, str]
+    charges: Mapping[tuple[ir.Node, ...], Times]
+    faults: Rejections = field(default_factory=Rejections)
+
+    @property
+    def microseconds(self) -> float:
+        """The geometric mean, so that a gain of a tenth counts alike at every size."""
+        return float(np.exp(np.mean(np.log(sum(self.charges.values(), np.ones(1)))))) - 1
+
+
+class Planner:
+    """`survey` tells what ORT would do by itself. Without one, a plan is only good to compare."""
+
+    def __init__(
+        self,
+        graph: ir.Graph,
+        facts: Facts,
+        policy: Policy,
+        evidence: Evidence,
+        schedules: Schedules,
+        survey: Survey | None = None,
+    ) -> None:
+        self._graph, self._facts, self._policy, self._evidence = graph, facts, policy, evidence
+        self._schedules, self._survey = schedules, survey
+        self._cases = [facts.typical, *map(facts.case, policy.cases[1:])]
+        self._matrix = MatrixOptions.for_targets(policy.targets, policy.tf32)
+        self._sites: dict[tuple[Group, Case], Site] = {}
+        self._ranges: dict[str, ranges.Ranges] = {}
+        self._gains: dict[str, float] = {}
+        self._launches_with_own: int | None = None
+        self._node_times = functools.cache(self._time_node)
+        self._without_products = functools.cache(
+            lambda case: KernelFacts(graph, facts.made_for(case), self._matrix, False)
+        )
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        lead, mode = self._cases[0], self._policy.matmul
+        if mode == "own":
+            return self._layout(KernelFacts(self._graph, self._facts, self._matrix), {})
+        library = self._layout(self._without_products(lead), {})
+        if mode == "library" or not any(is_product(n, self._facts) for n in self._facts.operators):
+            return library
+        mixed = [self._mixed(case, library) for case in self._cases]
+        best = min(mixed, key=lambda layout: layout.microseconds)
+        if best.microseconds <= library.microseconds:
+            return best
+        products = (node for node in library.skipped if is_product(node, self._facts))
+        return replace(library, skipped={**library.skipped, **dict.fromkeys(products, _NO_GAIN)})
+
+    def plan(self) -> Plan:
+        layout, calls, kinds = self.layout, list[Call](), set[str]()
+        skipped = dict(layout.skipped)
+        for site in layout.sites:
+            if len(kinds) == MAX_FUNCTIONS and site.kind not in kinds:
+                reason = f"a model can hold at most {MAX_FUNCTIONS} different fused kernels"
+                skipped.update(dict.fromkeys(site.group.nodes, reason))
+                continue
+            kinds.add(site.kind)
+            branches = self._branches(site, layout.facts)
+            calls.append(call_of(f"{CALL_PREFIX}{len(calls)}", site, layout.facts, branches))
+        gains = {
+            str(n.name): gain for n in skipped if (gain := self._gains.get(str(n.name), 0)) > 0
+        }
+        is_left = any(reason is _NO_GAIN for reason in skipped.values())
+        with_own = self._launches_with_own if is_left else None
+        return Plan(layout.facts, tuple(calls), skipped, layout.faults.notes, with_own, gains)
+
+    # ---- Which groups there are ----
+
+    def _layout(self, facts: KernelFacts, excluded: Mapping[str, str]) -> Layout:
+        """A group that has no kernel is taken out, and the rest are grouped anew."""
+        rejected = {**self._evidence.rejections.nodes, **excluded}
+        absorbed = _still_absorbed(self._survey, facts, rejected)
+        reserved = dict.fromkeys(absorbed, "ORT folds it into a neighbour by itself")
+        grouping = find_groups(self._graph, facts, {**reserved, **rejected})
+        sites, faults = [], []
+        for group in grouping.groups:
+            try:
+                sites.append(self._site(group, facts))
+            except InvalidInput:
+                raise
+            except Error as error:
+                faults.append(Rejections.of_fault(_products(group, facts) or group.nodes, error))
+        if found := Rejections.joined(faults):
+            layout = self._layout(facts, {**excluded, **found.nodes})
+            return replace(layout, faults=Rejections.joined([found, layout.faults]))
+        skipped, charges = dict(grouping.skipped), {}
+        for site in sites:
+            own = self._each(functools.partial(site_time, site))
+            theirs = self._ort_time(site.group.nodes)
+            if not _products(site.group, facts) and (reason := self._objection(site, own, theirs)):
+                skipped.update(dict.fromkeys(site.group.nodes, reason))
+                own = theirs
+            charges[site.group.launching] = own
+        left = (node for node in grouping.skipped if node.name not in absorbed)
+        charges.update({(node,): self._node_times(node) for node in left})
+        kept = [site for site in sites if site.group.nodes[0] not in skipped]
+        return Layout(facts, kept, skipped, charges)
+
+    def _site(self, group: Group, facts: KernelFacts) -> Site:
+        if (key := (group, facts.typical)) not in self._sites:
+            site = lift(group, facts)
+            setting = record.setting if (record := self._evidence.measured(site.kind)) else {}
+            if (kind := (site.kind, repr(setting))) not in self._schedules:
+                try:
+                    self._schedules[kind] = scheduled(site, setting)
+                except Error as error:
+                    self._schedules[kind] = error
+            if isinstance(alike := self._schedules[kind], Error):
+                raise alike
+            self._sites[key] = replace(
+                site, region=alike.region, launches=alike.launches, setting=setting
+            )
+        return self._sites[key]
+
+    def _objection(self, site: Site, own: Times, theirs: Times) -> str:
+        """Why a group without products is better left to ORT."""
+        if (record := self._evidence.measured(site.kind)) and record.wins is not None:
+            return "" if record.wins else _lost(record)
+        if len(site.group.launching) == 1:
+            return "" if (own * MARGIN <= theirs).any() and (own <= theirs * SLACK).all() else ALONE
+        is_slower = self._policy.matmul != "own" and (own > theirs * SLACK).any()
+        return "ORT's own kernels are estimated to be faster for it" if is_slower else ""
+
+    # ---- Whose kernels the products have ----
+
+    def _mixed(self, case: Case, library: Layout) -> Layout:
+        """With our kernels for the products that they win at `case`."""
+        facts = KernelFacts(self._graph, self._facts.made_for(case), self._matrix)
+        excluded: dict[str, str] = {}
+        while True:
+            layout = self._layout(facts, excluded)
+            self._launches_with_own = self._launches_with_own or _launches(layout)
+            contenders = [site for site in layout.sites if _products(site.group, facts)]
+            charges, losers = dict(layout.charges), {}
+            for site, rival in zip(contenders, _spared(contenders, library), strict=True):
+                try:
+                    charges[site.group.launching] = self._charge(site, layout, rival)
+                except Unsupported as objection:
+                    reason = objection.args[0]
+                    losers.update({str(n.name): reason for n in _products(site.group, facts)})
+            if not losers:
+                return replace(layout, charges=charges)
+            excluded.update(losers)
+
+    def _charge(self, site: Site, layout: Layout, rival: Times) -> Times:
+        """What the call is taken to cost. Raises `Unsupported` if the libraries are better."""
+        facts, own = layout.facts, layout.charges[site.group.launching]
+        place = self._cases.index(facts.typical)
+        charged: Times = own * np.array([[margin(site, case)] for case in self._cases])
+        if (record := self._evidence.measured(site.kind)) and record.wins is not None:
+            if not record.wins:
+                raise Unsupported(_lost(record))
+            charged[place] = rival[place] * min(record.median_us / (record.rival_us or 1), 1)
+        elif (charged[place] > rival[place]).any():
+            products = _products(site.group, facts)
+            for node in products if place == 0 else ():
+                self._gains.setdefault(str(node.name), (rival - own)[0, 0] / len(products))
+            raise Unsupported(_NO_GAIN)
+        if not ranges.varying_sizes(site):
+            return charged
+        steps = self._library_branch(site, facts).steps
+        theirs = self._each(functools.partial(steps_time, steps, facts))
+        return np.minimum(charged, theirs)
+
+    def _branches(self, site: Site, facts: KernelFacts) -> Sequence[Branch]:
+        """Ours where it wins, and the libraries at all other sizes."""
+        if self._policy.matmul == "own" or not ranges.varying_sizes(site):
+            return ()
+        library, near = self._library_branch(site, facts), ranges.near_typical(site)
+
+        def wins(case: Case) -> bool:
+            return all(
+                site_time(near, case, target) * margin(site, case)
+                <= steps_time(library.steps, facts, case, target)
+                for target in self._policy.targets
+            )
+
+        if site.kind not in self._ranges:
+            self._ranges[site.kind] = ranges.winning_ranges(site, facts, wins)
+        return Branch((near,), ranges.within(site, self._ranges[site.kind])), library
+
+    def _library_branch(self, site: Site, facts: KernelFacts) -> Branch:
+        """Made for the first other typical size, where it is most likely to run."""
+        case = next((case for case in self._cases if case is not facts.typical), facts.typical)
+        plain = self._without_products(case)
+        return library_branch(site.group, plain, lambda group: self._site(group, plain))
+
+    # ---- Times ----
+
+    def _each(self, time: Callable[[Case, Target], float]) -> Times:
+        return np.array([[time(c, target) for target in self._policy.targets] for c in self._cases])
+
+    def _ort_time(self, nodes: Sequence[ir.Node]) -> Times:
+        if self._survey:
+            return self._survey.time_of(nodes)
+        return sum(map(self._node_times, nodes), np.zeros(1))
+
+    def _time_node(self, node: ir.Node) -> Times:
+        def time(case: Case, target: Target) -> float:
+            return sum(s.time.microseconds for s in node_steps(node, self._facts, case, target))
+
+        return self._each(time)
+
+
+def _products(group: Group, facts: Facts) -> list[ir.Node]:
+    return [node for node in group.nodes if is_product(node, facts)]
+
+
+def _spared(contenders: Sequence[Site], library: Layout) -> list[Times]:
+    """For each, its share of the launches that the contenders together leave nothing of."""
+    homes = {node: n for n, site in enumerate(contenders) for node in site.group.nodes}
+    spared = [np.zeros(1)] * len(contenders)
+    for nodes, times in library.charges.items():
+        for node in nodes if homes.keys() >= set(nodes) else ():
+            spared[homes[node]] = spared[homes[node]] + times / len(nodes)
+    return spared
+
+
+def _launches(layout: Layout) -> int:
+    case = layout.facts.typical
+    own = sum(len(list(works_of(site, case))) for site in layout.sites)
+    left = (nodes[-1] for nodes in layout.charges if nodes[-1] in layout.skipped)
+    return own + sum(len(node_steps(n, layout.facts, case, layout.facts.matrix.gpu)) for n in left)
+
+
+def _lost(record: Record) -> str:
+    return f"on {record.gpu.name}, its group was no faster than {record.rival}"
+
+
+def _still_absorbed(
+    survey: Survey | None, facts: KernelFacts, excluded: Mapping[str, str]
+) -> frozenset[str]:
+    """Without what ORT would fold into a product that is ours, directly or across a view."""
+    if survey is None:
+        return frozenset()
+    reached = {n for n in facts.operators if is_product(n, facts) and n.name not in excluded}
+    pending = list(reached)
+    while pending:
+        node = pending.pop()
+        for other in {*node.predecessors(), *node.successors()} - reached:
+            operator = facts.operators.get(other)
+            if operator and (other.name in survey.absorbed or operator.kind is Kind.VIEW):
+                reached.add(other)
+                pending.append(other)
+    return survey.absorbed - {node.name for node in reached}

@@ -1,0 +1,70 @@
+"""Asks the time model about the parts of a plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxweave.analysis.case import Case
+from onnxweave.analysis.facts import Facts
+from onnxweave.cost.gpus import Target
+from onnxweave.cost.launch import launch_time
+from onnxweave.cost.work import Work
+from onnxweave.forecast.operators import node_steps
+from onnxweave.kernels.operators.products import Product
+from onnxweave.kernels.variants import Variant
+from onnxweave.planner.calls import Delegated
+from onnxweave.planner.regions import Site
+from onnxweave.sizes import Evaluator
+
+Times = NDArray[np.float64]  # Microseconds, for each typical size and each target.
+
+# Only the libraries' side of the model has been checked against GPUs. So our products are charged
+# this many times their estimate, until a GPU has measured them.
+MARGIN = 1.3
+
+
+def variant_taken(variants: Sequence[Variant], size: Evaluator) -> Variant | None:
+    return next((variant for variant in variants if size(variant.condition)), None)
+
+
+def works_of(site: Site, case: Case) -> Iterator[list[Work] | None]:
+    """For each launch that has blocks. None if the site has no kernel for these sizes."""
+    size = site.evaluator(case)
+    for variants in site.launches:
+        variant = variant_taken(variants, size)
+        if variant is None:
+            yield None
+        elif any(size(source.blocks) for source in variant.sources):
+            yield [source.work.map_sizes(size) for source in variant.sources]
+
+
+def site_time(site: Site, case: Case, target: Target) -> float:
+    return sum(launch_time(w, target).microseconds if w else math.inf for w in works_of(site, case))
+
+
+def steps_time(
+    steps: Iterable[Site | Delegated], facts: Facts, case: Case, target: Target
+) -> float:
+    return sum(
+        site_time(step, case, target)
+        if isinstance(step, Site)
+        else sum(s.time.microseconds for s in node_steps(step.node, facts, case, target))
+        for step in steps
+    )
+
+
+def products_of(site: Site) -> list[Product]:
+    return [step.operator for step in site.region.steps if isinstance(step.operator, Product)]
+
+
+def margin(site: Site, case: Case) -> float:
+    """With one row, either kernel only streams the weights, and the launches saved are certain."""
+    size, products = site.evaluator(case), products_of(site)
+    is_one_row = all(min(size(p.problem.rows), size(p.problem.columns)) == 1 for p in products)
+    is_attention = any(part.attention for part in site.region.parts)
+    saves_launches = len(site.group.launching) > len(products) or any(p.has(2) for p in products)
+    return 1 if not products or (is_one_row and saves_launches and not is_attention) else MARGIN

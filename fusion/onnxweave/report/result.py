@@ -1,0 +1,60 @@
+"""What a job came to, and who saved what."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxweave.analysis.dependences import all_nodes, operator_name
+from onnxweave.build.compiled import BuiltCall
+from onnxweave.forecast.step import with_main_nodes
+from onnxweave.forecast.timeline import Forecast, Step
+from onnxweave.kernels.operators import PRODUCTS
+from onnxweave.passes.run import Prepared
+from onnxweave.planner.plan import Plan
+from onnxweave.planner.policy import Policy
+
+SIMPLIFY = "simplify"  # It is credited with whatever no group and no pass is.
+
+
+@dataclass
+class Saving:
+    launches: int = 0
+    microseconds: float = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    policy: Policy
+    prepared: Prepared
+    plan: Plan
+    calls: Sequence[BuiltCall]
+    before: Forecast
+    after: Forecast
+
+    @functools.cached_property
+    def steps(self) -> tuple[list[Step], list[Step]]:
+        """Before and after, at the leading size on the leading target."""
+        lead = self.policy.cases[0], self.policy.targets[0]
+        return self.before.steps(*lead), self.after.steps(*lead)
+
+    @functools.cached_property
+    def savings(self) -> Mapping[str, Saving]:
+        """By the name of a call or a pass. Each launch has one owner, so they add up."""
+        rewrites = self.prepared.rewrites
+        owners = {
+            **{name: rewrite.source.name for rewrite in rewrites for name in rewrite.touched},
+            **{str(node.name): call.name for call in self.calls for node in call.nodes},
+            **{call.name: call.name for call in self.calls},
+        }
+        nodes = (*self.prepared.removed, *all_nodes(self.prepared.graph))
+        products = {str(node.name) for node in nodes if operator_name(node) in PRODUCTS}
+        savings: dict[str, Saving] = defaultdict(Saving)
+        for sign, steps in zip((1, -1), self.steps, strict=True):
+            for name, step in with_main_nodes(steps, products):
+                saving = savings[owners.get(name, SIMPLIFY)]
+                saving.launches += sign
+                saving.microseconds += sign * step.time.microseconds
+        return savings

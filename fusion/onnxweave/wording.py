@@ -1,0 +1,20 @@
+"""Numbers and names in sentences."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
+def duration(microseconds: float) -> str:
+    if abs(microseconds) < 1:
+        return f"{microseconds:.2g} us"
+    return f"{microseconds:.1f} us" if microseconds < 100 else f"{microseconds / 1000:.3f} ms"
+
+
+def tally(operators: Iterable[str], most: int = 10) -> str:
+    counts = Counter(name.rpartition(".")[2] for name in operators)
+    listed = [name if count == 1 else f"{name} x{count}" for name, count in counts.items()]
+    return ", ".join(listed[:most]) + ", ..." * (len(listed) > most)
