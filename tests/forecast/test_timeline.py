@@ -1,6 +1,8 @@
 """Forecasts of whole models."""
 
+import lzma
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -159,3 +161,12 @@ def test_calls_count_inside_bodies(steps, tmp_path):
     first, second, last = steps(fuse(text, tmp_path).model, x=(1 << 22, 8), c=())
     assert (first.operator, second.operator, last.operator) == ("Fused", "Fused", "Relu")
     assert first.time.floor == second.time.floor == pytest.approx(last.time.floor)
+
+
+def test_a_call_of_format_1_is_priced_by_its_function(workspace):
+    stored = Path(__file__).parents[1] / "runtime" / "version_1.onnx.xz"
+    model = onnx.load_from_string(lzma.decompress(stored.read_bytes()))
+    shapes = {"x": (65536, 4096), "w": (4096, 16), "z": (4, 64)}
+    product, parts = Forecast(model, shapes, workspace).steps(shapes, H100)
+    assert product.time.floor == pytest.approx(4 * 65536 * 4096 / H100.bandwidth / 1e3, rel=0.02)
+    assert parts.time.microseconds < product.time.floor < product.time.microseconds

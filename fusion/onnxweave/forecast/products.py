@@ -21,14 +21,13 @@ class Product(NamedTuple):
     rows: int
     columns: int
     depth: int
-    shares_right: bool = False
 
     @property
     def operations(self) -> int:
         return 2 * self.batch * self.rows * self.columns * self.depth
 
     def time(self, unit: Unit, target: Target) -> Time:
-        return product_time(*self[:4], unit, target, shares_right=self.shares_right)
+        return product_time(*self, unit, target)
 
 
 def _matmul(op: Operation) -> Product:
@@ -92,7 +91,7 @@ def _gemm(op: Operation, product: Product, target: Target) -> list[Time]:
 
 
 def _convolve(op: Operation, product: Product, target: Target) -> list[Time]:
-    call = convolution_time(*product[:4], op.x.bytes, op.x.unit, target)
+    call = convolution_time(*product, op.x.bytes, op.x.unit, target)
     return [call, *_added_bias(op, 2, target)]
 
 
