@@ -7,6 +7,7 @@ from benchmarks.gpu_checks import (
     matrix,
     preemption,
     speed,
+    time_model,
     whole_model,
 )
 from benchmarks.gpu_checks.outcome import Check
@@ -14,9 +15,10 @@ from benchmarks.pairs import on_gpu
 
 CHECKS = (
     Check("tests", gpu_tests.parts, share=20, patience_seconds=120),
-    Check("agreement", agreement.parts, share=15),
+    Check("agreement", agreement.parts, share=10),
     Check("whole-model", whole_model.parts, share=15, patience_seconds=240),
-    Check("matrix", matrix.of_models, share=20, summarise=matrix.means),
+    Check("time-model", time_model.parts, share=10, conclude=time_model.conclusions),
+    Check("matrix", matrix.of_models, share=15, summarise=matrix.means),
     Check("speed", speed.parts, share=5),
     Check("bandwidth", bandwidth.parts, share=5),
     Check("preemption", preemption.parts, share=5),

@@ -8,6 +8,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,17 @@ from benchmarks.gpu_checks.matrix_shapes import OF_MODELS, Case, across_waves
 from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2, Finding, Outcome, Parts, Timing
 from benchmarks.gpu_checks.target import Target
 from onnxweave.build import kernels as build
-from onnxweave.cost.gpus import target_of
+from onnxweave.cost import gpus
+from onnxweave.cost.launch import Time, launch_time
+from onnxweave.cost.libraries import convolution_time, product_time
+from onnxweave.cost.work import Unit, Work
 from onnxweave.cuda.blas import Blas, Gemm, open_blas
 from onnxweave.errors import Unsupported
 from onnxweave.kernel import Kernel
 from onnxweave.kernels.lower import scratch_bytes
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators import PRODUCTS
+from onnxweave.kernels.operators.products import Product
 from onnxweave.kernels.settings import choices
 from onnxweave.kernels.variants import Variant
 from onnxweave.measure.timing import samples_in_turn
@@ -45,7 +50,17 @@ _WARM_UP_ROUNDS = 3
 
 Arrays = Mapping[str, Array]
 Launch = Callable[[], None]
-Form = list[Callable[[Arrays], Launch]]  # Each step, for any copy of the tensors.
+
+
+@dataclass(frozen=True)
+class Step:
+    bind: Callable[[Arrays], Launch]  # To any copy of the tensors.
+    predict: Callable[[gpus.Target], Time]
+    work: Work | None = None  # Of a kernel of ours.
+    library: str | None = None
+
+
+Form = list[Step]
 
 
 def of_models(target: Target) -> Parts:
@@ -61,9 +76,15 @@ class Contest:
     """A library that is None has no times."""
 
     def __init__(
-        self, target: Target, blas: Any, cudnn: Any, repeats: int = 50, rounds: int = 10
+        self,
+        target: Target,
+        blas: Any,
+        cudnn: Any,
+        repeats: int = 50,
+        rounds: int = 10,
+        tunes: bool = True,
     ) -> None:
-        self._gpu, self._device = target.gpu, Device(target)
+        self._gpu, self._device, self._tunes = target.modelled, Device(target), tunes
         self._blas = blas and Blas(blas, self._device)
         self._cudnn = cudnn and Cudnn(cudnn, self._device)
         self._repeats, self._rounds = repeats, rounds
@@ -78,16 +99,14 @@ class Contest:
     def _run(self, case: Case, precision: str) -> Outcome:
         """Only forms with the right result are timed, and none if our default is wrong."""
         outcome, subject = Outcome(), f"{case.name}, {precision}"
-        target = MatrixOptions(
-            target_of(self._gpu.arch, self._gpu.name, self._gpu.multiprocessors),
-            precision == "tf32",
-        )
+        target = MatrixOptions(self._gpu, precision == "tf32")
         graph = ir.from_proto(_model(case, "float16" if precision == "fp16" else "float")).graph
         facts = KernelFacts.under(graph, case.inputs, target)
         arrays, expected = _tensors(case, facts)
         forms = self._own_forms(list(graph), facts)
         try:
-            forms[LIBRARY] = self._library_form(graph, facts, arrays)
+            if any(node.op_type in PRODUCTS for node in graph):
+                forms[LIBRARY] = self._library_form(graph, facts, arrays)
         except Unsupported as error:
             outcome.skipped.append(f"{subject}, {LIBRARY}: {error}")
 
@@ -99,33 +118,38 @@ class Contest:
             if verdict.problem:
                 del forms[name]
         if OWN in forms:
-            outcome.timings += self._timings(subject, forms, arrays, case.weights)
+            outcome.timings += self._timings(subject, forms, arrays, case)
         self._device.free_buffers()
         return outcome
 
     def _timings(
-        self, subject: str, forms: Mapping[str, Form], arrays: Arrays, weights: Sequence[str]
+        self, subject: str, forms: Mapping[str, Form], arrays: Arrays, case: Case
     ) -> Iterator[Timing]:
         """From DRAM, each run in a graph has a copy of the weights to itself, as a layer has."""
-        device, repeats = self._device, self._repeats
+        device, repeats, weights = self._device, self._repeats, case.weights
         copies = [{**arrays, **{n: arrays[n].view() for n in weights}} for _ in range(repeats)]
         for array in (copy[name] for copy in copies for name in weights):
             device.upload(device.address(array), array)
         device.synchronize()
-        for place, runs in ((IN_L2, [arrays] * repeats), (IN_DRAM, copies)):
+        warm = self._gpu.with_resident_weights(sum(arrays[name].nbytes for name in weights))
+        places = (IN_L2, [arrays] * repeats, warm), (IN_DRAM, copies, self._gpu)
+        for place, runs, gpu in places[: 1 + bool(weights)]:
             timers = [
-                device.timer_with_weights(place, device.graph([s(r) for r in runs for s in form]))
+                device.timer_with_weights(
+                    place, device.graph([s.bind(r) for r in runs for s in form])
+                )
                 for form in forms.values()
             ]
             samples = np.divide(samples_in_turn(timers, _WARM_UP_ROUNDS, self._rounds), repeats)
             times = dict(zip(forms, samples, strict=True))
             best = min((n for n in times if n != LIBRARY), key=lambda n: np.median(times[n]))
             for shown, name in ((OWN, OWN), (TUNED, best), (LIBRARY, LIBRARY)):
-                if name in times:
-                    yield Timing.of(subject, shown, len(forms[name]), times[name], weights_in=place)
+                if name in times and (self._tunes or shown != TUNED):
+                    more = {"weights_in": place, **_prediction(forms[name], case, gpu)}
+                    yield Timing.of(subject, shown, len(forms[name]), times[name], **more)
 
     def _result(self, form: Form, arrays: Arrays) -> Array:
-        launches = [step(arrays) for step in form]
+        launches = [step.bind(arrays) for step in form]
         for array in arrays.values():
             self._device.upload(self._device.address(array), array)
         self._device.synchronize()
@@ -136,6 +160,8 @@ class Contest:
 
     def _own_forms(self, nodes: Sequence[ir.Node], facts: KernelFacts) -> dict[str, Form]:
         """Other depths of the pipeline are left to the tuner, in favour of other tiles."""
+        if not self._tunes:
+            return {OWN: self._fused(nodes, facts, {})}
         (found,) = choices(lift(_group(nodes), facts).region)
         by_tiles: dict[str, Mapping[str, int]] = {}
         for choice in found:
@@ -155,22 +181,31 @@ class Contest:
                 form += self._fused(list(run), facts, {})
         return form
 
-    def _library_call(
-        self, node: ir.Node, facts: KernelFacts, arrays: Arrays
-    ) -> Callable[[Arrays], Launch]:
+    def _library_call(self, node: ir.Node, facts: KernelFacts, arrays: Arrays) -> Step:
         names = [str(value.name) for value in (*node.inputs, *node.outputs) if value]
         (a, b, c), tf32 = (arrays[name] for name in names), facts.matrix.tf32
+        operator = facts.operators[node]
+        assert isinstance(operator, Product)
+        sizes = [facts.at_typical(size) for size in vars(operator.problem).values()]
+        unit = Unit.HALF if a.dtype == np.float16 else Unit.TF32 if tf32 else Unit.FP32
+        predict: Callable[[gpus.Target], Time]
         if node.op_type == "Conv":
             if not self._cudnn:
                 raise Unsupported("cuDNN is not installed")
-            call = self._cudnn.convolution((a, b, c), facts.operators[node].attributes, tf32)
+            call = self._cudnn.convolution((a, b, c), operator.attributes, tf32)
+            library, predict = "cuDNN", functools.partial(convolution_time, *sizes, a.nbytes, unit)
         elif self._blas:
             *stack, m, n = c.shape
             gemm = Gemm(a.dtype.name, m, n, a.shape[-1], math.prod(stack), tf32=tf32)
             call = functools.partial(self._blas.gemm, gemm)
+            library, predict = "cuBLAS", functools.partial(product_time, *sizes, unit)
         else:
             raise Unsupported("cuBLAS is not installed")
-        return lambda own: functools.partial(call, *(self._device.address(own[n]) for n in names))
+
+        def bind(own: Arrays) -> Launch:
+            return functools.partial(call, *(self._device.address(own[n]) for n in names))
+
+        return Step(bind, predict, library=library)
 
     def _fused(
         self, nodes: Sequence[ir.Node], facts: KernelFacts, setting: Mapping[str, int]
@@ -191,7 +226,23 @@ class Contest:
             kernel = Kernel(member.ptx, member.entry, grid, (source.threads, 1, 1))
             return self._device.prepared(Call(kernel, tuple(tensors[n] for n in source.tensors)))
 
-        return [functools.partial(bind, variant) for variant in build.typical_variants(site)]
+        def step(variant: Variant) -> Step:
+            work = variant.sources[0].work.map_sizes(region.at_typical)
+            return Step(
+                functools.partial(bind, variant), functools.partial(launch_time, [work]), work
+            )
+
+        return [step(variant) for variant in build.typical_variants(site)]
+
+
+def _prediction(form: Form, case: Case, gpu: gpus.Target) -> dict[str, Any]:
+    """The fields of a `Timing` that come from the model of time."""
+    found: dict[str, Any] = {"resident": gpu.resident}
+    found["predicted_us"] = round(sum(step.predict(gpu).microseconds for step in form), 3)
+    works = [list(map(int, astuple(step.work))) for step in form if step.work]
+    if len(works) == len(form):
+        return {**found, "family": case.family, "work": works}
+    return {**found, "family": form[0].library if len(form) == 1 else None}
 
 
 def _group(nodes: Sequence[ir.Node]) -> Group:

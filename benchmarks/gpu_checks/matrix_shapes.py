@@ -13,6 +13,7 @@ class Case:
     inputs: dict[str, tuple[int, ...]]
     body: str
     weights: tuple[str, ...] = ("w", "b")  # The inputs that the layer before has not just written.
+    family: str | None = None  # Of our kernels for it.
 
 
 def dense(name: str, rows: int, columns: int, depth: int) -> Case:

@@ -34,6 +34,10 @@ class Timing:
     p99_us: float | None = None
     ratio: float | None = None  # To the subject's first form: of the p99, or else of the median.
     weights_in: str | None = None  # IN_L2 or IN_DRAM.
+    predicted_us: float | None = None  # By the model of time. No measurement.
+    family: str | None = None  # If all its launches are of one family of kernels.
+    work: list[list[int]] | None = None  # Of each launch, if all are ours: the fields of a `Work`.
+    resident: float = 0  # The share of its weights that the prediction takes to be in L2.
 
     @classmethod
     def of(
@@ -82,3 +86,4 @@ class Check:
     share: float = 1  # Of a run's time, against the other checks'.
     patience_seconds: float = 60  # After which a part is taken to hang.
     summarise: Callable[[Sequence[Timing]], Iterable[Timing]] | None = None
+    conclude: Callable[[Sequence[Timing], Target], Iterable[str]] | None = None  # At a run's end.

@@ -31,6 +31,7 @@ class Progress:
     names: list[str] | None = None  # Of its parts, once they have been listed.
     done: dict[str, Outcome] = field(default_factory=dict)
     summary: list[Timing] = field(default_factory=list)
+    conclusions: list[str] = field(default_factory=list)
 
     @property
     def pending(self) -> list[str]:
@@ -100,6 +101,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Progress]]:
                 one["names"],
                 {part: outcome(stored) for part, stored in one["done"].items()},
                 timings(one["summary"]),
+                one.get("conclusions", []),
             )
             for name, one in document["checks"].items()
         }

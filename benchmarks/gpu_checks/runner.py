@@ -30,6 +30,10 @@ class Runner:
             for check in checks:
                 self._work(check, self._deadline, failures)
         for check in checks:
+            progress = self._results.of[check.name]
+            if check.conclude:
+                progress.conclusions = list(check.conclude(progress.outcome.timings, self._target))
+                self._results.save()
             self._print_totals(check)
         return all(self._results.of[check.name].passed for check in checks)
 
@@ -95,7 +99,8 @@ class Runner:
         line = f"{check.name}: {sum(f.passed for f in findings)} of {len(findings)} passed"
         if not progress.is_finished:
             line += f"; {len(progress.pending) or 'all'} of its parts are left for another run"
-        print(line, *_failures(progress.outcome), *map(_row, progress.summary), sep="\n")
+        rows = *map(_row, progress.summary), *(f"  {text}" for text in progress.conclusions)
+        print(line, *_failures(progress.outcome), *rows, sep="\n")
 
 
 def _failures(outcome: Outcome) -> list[str]:
@@ -106,6 +111,7 @@ def _row(t: Timing) -> str:
     return (
         f"  {t.subject:40} {t.candidate:14}{t.median_us:9.2f} us ({t.p10_us:.2f} to {t.p90_us:.2f})"
         + (f", weights in {t.weights_in}" if t.weights_in else "")
+        + (f", predicted {t.predicted_us:.2f} us" if t.predicted_us else "")
         + (f", {t.share_of_copy:.0%} of a copy's bandwidth" if t.share_of_copy else "")
         + (f", p99 {t.p99_us:.2f} us" if t.p99_us else "")
         + (f", {t.ratio:.3f}x" if t.ratio else "")

@@ -7,6 +7,7 @@ from ctypes import byref, c_int
 from dataclasses import dataclass
 from typing import Any
 
+from onnxweave.cost import gpus
 from onnxweave.cuda.driver import Gpu, call, usable_gpu
 from onnxweave.cuda.stream import system_driver
 
@@ -18,6 +19,11 @@ class Target:
     gpu: Gpu
     open_driver: Callable[[], Any]  # Gives an object with the driver API's functions.
     l2_bytes: int
+
+    @property
+    def modelled(self) -> gpus.Target:
+        """As the model of time knows it."""
+        return gpus.target_of(self.gpu.arch, self.gpu.name, self.gpu.multiprocessors)
 
     @property
     def is_hardware(self) -> bool:

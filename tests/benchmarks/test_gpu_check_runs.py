@@ -51,6 +51,16 @@ def run(checks, path, seconds=600, target=TARGET):
     return passed, results.read(saved.path)[1]
 
 
+def count_times(timings, target):
+    return [f"{len(timings)} times on {target.gpu.name}"]
+
+
+def test_conclusions_are_printed_and_saved_and_see_no_made_up_time(path, capsys):
+    _, saved = run([check("a b", conclude=count_times)], path)
+    assert saved["one"].conclusions == ["0 times on Test GPU (1/2)"]
+    assert "  0 times on Test GPU (1/2)" in capsys.readouterr().out
+
+
 @pytest.fixture
 def ran(monkeypatch):
     """Parts run in this process, and each takes 10 s of a made-up clock."""
