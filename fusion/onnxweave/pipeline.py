@@ -42,6 +42,7 @@ from onnxweave.verification.interface import check_interface, frozen_shapes
 from onnxweave.verification.records import Verification, failure
 from onnxweave.verification.runner import Device
 from onnxweave.verification.whole import Original, summarise, without_groups
+from onnxweave.wording import shapes_text
 
 OnProgress = Callable[[Progress], None] | None
 
@@ -58,6 +59,7 @@ _SHARES = {
     "inject": 5,
 }
 _ON_A_GPU = ("measure", "bench")
+_LONGEST_VERIFIED_US = 2000  # On a GPU, at a further typical size. The CPU needs minutes for that.
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,11 @@ def _job(proto: onnx.ModelProto, options: Options, workspace: Workspace, stage: 
     weights = sum(map(data_bytes, protos.all_tensors(proto)))
     targets = tuple(target.with_resident_weights(weights) for target in options.targets)
     policy = Policy(options.matmul, options.tf32, targets, inputs.cases)
-    original = Original(proto, inputs, workspace)
+    lead, *others = inputs.cases
+    slow = [s for s in others if microseconds(before.steps(s, targets[0])) > _LONGEST_VERIFIED_US]
+    verified = (lead, *(shapes for shapes in others if shapes not in slow))
+    original = Original(proto, replace(inputs, cases=verified), workspace)
+    original.notes += (f"the whole model is too slow to be run at {shapes_text(s)}" for s in slow)
     return _Job(options, workspace, stage, dump, original, inputs, policy, before)
 
 

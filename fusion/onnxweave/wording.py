@@ -1,7 +1,8 @@
 """Numbers and names in sentences."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def counted(number: int, noun: str) -> str:
@@ -18,3 +19,8 @@ def tally(operators: Iterable[str], most: int = 10) -> str:
     counts = Counter(name.rpartition(".")[2] for name in operators)
     listed = [name if count == 1 else f"{name} x{count}" for name, count in counts.items()]
     return ", ".join(listed[:most]) + ", ..." * (len(listed) > most)
+
+
+def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
+    listed = [f"{name} {list(shape)}" for name, shape in itertools.islice(shapes.items(), 3)]
+    return ", ".join(listed or ["none"]) + ", ..." * (len(shapes) > len(listed))

@@ -78,12 +78,15 @@ def submit(
     token: Annotated[str | None, typer.Option(envvar="ONNXWEAVE_TOKEN")] = None,
     report: Annotated[Path | None, typer.Option(help="Write the JSON report here.")] = None,
     inputs: Annotated[Path | None, typer.Option(help="Sample inputs, as an .npz file.")] = None,
-    dim: Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A typical size.")] = None,
+    dim: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N[,N...]", help="Typical sizes.")
+    ] = None,
     shape: Annotated[
         list[str] | None, typer.Option(metavar="INPUT=1x128", help="A typical shape.")
     ] = None,
     static: Annotated[bool, typer.Option("--static", help="Freeze those sizes.")] = False,
-    arch: Annotated[list[str] | None, typer.Option(help="A target, such as sm_90.")] = None,
+    target: Annotated[str | None, typer.Option(help="A GPU, such as H100.")] = None,
+    arch: Annotated[list[str] | None, typer.Option(help="An architecture, such as sm_90.")] = None,
     strategy: Annotated[str, typer.Option(help="How a group becomes one kernel.")] = "auto",
     matmul: Annotated[str, typer.Option(help="Whether products stay with cuBLAS.")] = "auto",
     tf32: Annotated[bool, typer.Option("--tf32", help="Allow TF32 in matrix kernels.")] = False,
@@ -106,6 +109,7 @@ def submit(
     repeated = {"dim": dim, "shape": shape, "arch": arch}
     single: dict[str, object] = {
         "static": static,
+        "target": target,
         "strategy": strategy,
         "matmul": matmul,
         "tf32": tf32,

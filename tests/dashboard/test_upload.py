@@ -40,10 +40,11 @@ def test_a_missing_data_file_is_named_and_can_be_dropped_in_afterwards(page, rea
 def test_a_dropped_model_is_sent_with_the_options_as_people_type_them(page, quick):
     drop(page, {"old.onnx": b"replaced"})
     drop(page, {"My Model.ONNX": script()})
-    page.get_by_label("Typical sizes").fill("batch = 1, past + 1=8 width=3;")
+    page.get_by_label("Typical sizes").fill("batch = 1, past + 1=8,16, 32 width=3;")
     page.get_by_text("More options").click()
     page.get_by_label("Input shapes").fill("a=1,128, b=[2, 3] c=4 x 5; d=6")
-    page.get_by_label("Target GPUs").fill("sm_80, sm_90")
+    page.get_by_label("Target GPU").fill("h100")
+    page.get_by_label("Architectures").fill("sm_80, sm_90")
     page.get_by_label("Strategy").select_option("partition")
     page.get_by_label("Priority").fill("7")
     page.get_by_label("Seconds to tune").fill("2.5")
@@ -55,8 +56,9 @@ def test_a_dropped_model_is_sent_with_the_options_as_people_type_them(page, quic
     job = opened_job(page, quick)
     assert (job["name"], job["priority"]) == ("My Model.ONNX", 7)
     expected = {
-        "dims": {"batch": 1, "past + 1": 8, "width": 3},
+        "dims": {"batch": 1, "past + 1": [8, 16, 32], "width": 3},
         "shapes": {"a": [1, 128], "b": [2, 3], "c": [4, 5], "d": [6]},
+        "target": "H100",
         "arch": ["sm_80", "sm_90"],
         "strategy": "partition",
         "static": True,

@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from onnxweave.build.kernels import with_setting
 from onnxweave.errors import InvalidInput
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.measure.candidates import Candidates
@@ -16,7 +15,7 @@ from onnxweave.measure.timing import in_turn
 from onnxweave.measure.unfused import unfused_program
 from onnxweave.planner.groups import plan
 from onnxweave.planner.kernel_facts import KernelFacts
-from onnxweave.planner.regions import lift
+from onnxweave.planner.regions import lift, scheduled
 from tests.helpers import assert_same, normal, parse, stock
 from tests.measure.doubles import GPU, MadeUpSetup
 
@@ -66,7 +65,7 @@ def test_candidates_vary_tiles_strategy_and_registers():
     assert (np.ptp(features, axis=0) > 0).all()
     assert {s["strategy"] for s in Candidates(site.region, "weave", GPU).settings} == {0}
     with pytest.raises(InvalidInput, match="a setting that no kernel has"):
-        with_setting(site, {"0.width": 3})
+        scheduled(site, {"0.width": 3})
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import onnxweave
-from onnxweave.build import kernels as build
+from onnxweave.build import compiled
 from onnxweave.measure import candidates
 from onnxweave.tuning import Database
 from tests.helpers import fuse, normal, parse
@@ -23,8 +23,9 @@ LAYER = """g (float[2, 32, 32] x) => (float[2, 32, 48] y) {
 DEFAULT_BLOCKS = 16
 
 
-def layer():
-    return parse(LAYER, w=normal(32, 48), bias=normal(48))
+def layer(depth=32, width=48):
+    text = LAYER.replace("32] x", f"{depth}] x").replace("48", str(width))
+    return parse(text, w=normal(depth, width), bias=normal(width))
 
 
 def blocks_launched(fused):
@@ -68,13 +69,13 @@ def test_a_made_up_clock_never_reaches_a_report(machine, tmp_path):
 
 
 def test_candidates_that_crash_hang_fault_or_are_wrong_lose(machine, tmp_path, monkeypatch):
-    def refusing(site, setting, *others):
+    def refusing(site, facts, setting, *others):
         if setting.get("0.width") == 2:
             raise onnxweave.Error("it does not compile")
-        return compiles(site, setting, *others)
+        return compiles(site, facts, setting, *others)
 
-    compiles = build.typical_call
-    monkeypatch.setattr(build, "typical_call", refusing)
+    compiles = compiled.typical_call
+    monkeypatch.setattr(compiled, "typical_call", refusing)
     troubles = (1, "wrong"), (2, "hang"), (4, "wrong"), (8, "wrong"), (32, "crash"), (64, "fault")
     machine(block_us=5, troubles=troubles, patience_seconds=8)
     fused = fuse(CHAIN, tmp_path, tune_seconds=600)
@@ -120,23 +121,24 @@ def test_auto_takes_a_product_only_if_ours_is_faster(machine, tmp_path, library_
 
 
 def test_measurements_serve_a_machine_with_no_gpu(machine, tmp_path):
-    unmeasured = fuse(layer(), tmp_path)
+    deep = layer(depth=1024)  # By the estimate, this is left to cuBLAS.
+    unmeasured = fuse(deep, tmp_path)
     assert unmeasured.groups == [{"b", "y"}]
     machine(library_us=50, block_us=-1)
-    on_gpu = fuse(layer(), tmp_path, tune_seconds=4, tuning_db=tmp_path / "there").code().ptx
+    on_gpu = fuse(deep, tmp_path, tune_seconds=4, tuning_db=tmp_path / "there").code().ptx
     Database().merge(json.loads(json.dumps(Database(tmp_path / "there").export())))
 
     machine(None)
-    here = fuse(layer(), tmp_path)
+    here = fuse(deep, tmp_path)
     assert (here.groups, here.code().ptx) == ([{"p", "b", "y"}], on_gpu)
-    assert fuse(layer(), tmp_path, arch=["sm_80"]).groups == [{"b", "y"}]
-    other = parse(LAYER.replace("48", "64"), w=normal(32, 64), bias=normal(64))
+    assert fuse(deep, tmp_path, arch=["sm_80"]).groups == [{"b", "y"}]
+    other = layer(depth=1024, width=64)
     assert fuse(other, tmp_path).groups == [{"b", "y"}]
 
     # As if they came from hardware.
     later = {"is_hardware": True, "written": time.time(), "median_us": 3.25}
     Database().merge({**record, **later} for record in Database().export())
-    tuning = fuse(layer(), tmp_path).report["tuning"]
+    tuning = fuse(deep, tmp_path).report["tuning"]
     assert (tuning["basis"], tuning["gpu"]) == ("measured", "Made-up GPU")
     assert [(k["median_us"], k["from_database"]) for k in tuning["kernels"]] == [(3.25, True)]
     assert "1 of 1 kernels were measured on Made-up GPU (1 by earlier jobs)" in tuning["statement"]

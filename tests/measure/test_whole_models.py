@@ -5,9 +5,10 @@ import pytest
 
 import onnxweave
 from onnxweave.measure.bench import Race, fused_is_better
+from onnxweave.measure.measurer import ModelTiming
 from onnxweave.measure.sessions import TENSORRT_PROVIDER, Mode, tensorrt_options
 from onnxweave.measure.timing import Timing
-from onnxweave.report.tuning import Outcome, _of_model
+from onnxweave.report.tuning import _of_model
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 from onnxweave.tuning import Database
 from tests.helpers import fuse, normal, parse
@@ -110,7 +111,7 @@ def test_the_statement_gives_both_times():
         {"model": name, "provider": CUDA_PROVIDER, "cuda_graph": graph, "p50_ms": ms}
         for name, graph, ms in [("original", True, 1), ("original", False, 2), ("fused", False, 3)]
     ]
-    assert _of_model(Outcome(keeps_original=True), rows) == (
+    assert _of_model(ModelTiming(keeps_original=True), rows) == (
         "Fusing did not make the whole model faster: 1.000 ms became a failure with CUDA graphs,"
         " and 2.000 ms became 3.000 ms without CUDA graphs. The output is the original."
     )

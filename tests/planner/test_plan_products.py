@@ -12,16 +12,17 @@ DECODE = """g (float[4,1,64] q, float[4,64,L] k, float[4,L,64] v) => (float[4,1,
 }"""
 
 
-def dense():
-    return parse(DENSE, w=normal(64, 32), b=normal(32))
+def dense(depth=64, width=32):
+    text = DENSE.replace("M,64", f"M,{depth}").replace("M,32", f"M,{width}")
+    return parse(text, w=normal(depth, width), b=normal(width))
 
 
 @pytest.mark.parametrize(
     ("matmul", "rows", "is_ours"),
-    [("auto", 8, True), ("auto", 9, False), ("own", 500, True), ("library", 1, False)],
+    [("auto", 1, True), ("auto", 512, False), ("own", 512, True), ("library", 1, False)],
 )
-def test_auto_takes_only_what_is_bandwidth_bound(matmul, rows, is_ours, tmp_path):
-    groups, reasons = planned(dense(), tmp_path, matmul=matmul, dims={"M": rows})
+def test_auto_takes_only_what_is_estimated_to_win(matmul, rows, is_ours, tmp_path):
+    groups, reasons = planned(dense(1024, 1024), tmp_path, matmul=matmul, dims={"M": rows})
     assert groups == [{"p", "s", "y"} if is_ours else {"s", "y"}]
     assert is_ours or "cuBLAS" in reasons["p"]
 
@@ -34,7 +35,7 @@ def test_auto_takes_a_depthwise_convolution_and_no_other(tmp_path):
 
 
 def test_the_report_says_what_own_would_add(tmp_path):
-    path = save(dense(), tmp_path)
+    path = save(dense(1024, 1024), tmp_path)
     auto, own = (onnxweave.analyze(path, dims={"M": 64}, matmul=m) for m in ("auto", "own"))
     assert (auto["matmul"]["own"], auto["matmul"]["library"]) == (0, 1)
     assert auto["matmul"]["launches_with_own"] == own["launches"]["after"] == 1
@@ -55,22 +56,22 @@ def test_a_thin_product_never_rounds_to_tf32(tmp_path):
     assert report["matmul"]["own"] == 1 and not report["matmul"]["tf32"]
 
 
-def test_auto_spreads_a_long_cache_over_the_gpu(tmp_path):
-    assert planned(DECODE, tmp_path, dims={"L": 128})[0] == [{"s", "p", "y"}]
+def test_auto_leaves_a_long_cache_to_the_libraries(tmp_path):
+    assert planned(DECODE, tmp_path, dims={"L": 16})[0] == [{"s", "p", "y"}]
     assert {"s", "p", "y"} not in planned(DECODE, tmp_path, dims={"L": 4096})[0]
     assert planned(DECODE, tmp_path, dims={"L": 4096}, matmul="own")[0] == [{"s", "p", "y"}]
 
 
 def test_weights_that_are_an_output_break_up_attention(tmp_path):
     text = DECODE.replace("float[4,1,64] y", "float[4,1,64] y, float[4,1,L] p")
-    assert len(planned(text, tmp_path, dims={"L": 128})[0]) > 1
+    assert len(planned(text, tmp_path, dims={"L": 128}, matmul="own")[0]) > 1
 
 
 @pytest.mark.parametrize(("kind", "is_whole"), [(11, True), (10, False), (16, False)])
 def test_weights_that_are_rounded_break_up_attention(kind, is_whole, tmp_path):
     casts = f"e = Softmax(s)  r = Cast<to = {kind}>(e)  p = Cast<to = 1>(r)"
     text = DECODE.replace("p = Softmax(s)", casts)
-    assert (len(planned(text, tmp_path, dims={"L": 128})[0]) == 1) == is_whole
+    assert (len(planned(text, tmp_path, dims={"L": 128}, matmul="own")[0]) == 1) == is_whole
 
 
 def test_what_ort_would_fold_into_a_product_goes_into_ours(tmp_path):

@@ -14,8 +14,7 @@ import pytest
 import onnxweave
 from benchmarks.launch_count.standins import attach_emulator, environment
 from onnxweave import InvalidInput, sizes
-from onnxweave.build import kernels as build
-from onnxweave.build import preemption
+from onnxweave.build import compiled, preemption
 from onnxweave.runtime import priorities
 from onnxweave.runtime.flags import LEAVE, RUN, Flag
 from onnxweave.runtime.ort import ort
@@ -72,9 +71,9 @@ def test_only_a_kernel_that_can_be_long_gets_the_form_and_only_on_request(tmp_pa
 
 def test_each_run_is_paced_by_the_length_of_its_own_rows(tmp_path):
     text = "g (float[N, S] x) => (float[N, S] y) { p = Mul(x, x)\n y = Softmax(p) }"
-    with mock.patch.object(build, "launch_plan", wraps=build.launch_plan) as planned:
+    with mock.patch.object(compiled, "launch_plan", wraps=compiled.launch_plan) as planned:
         fuse(text, tmp_path, dims={"N": 8, "S": 128}, preemptible=True)
-    plan = build.launch_plan(*planned.call_args.args)
+    plan = compiled.launch_plan(*planned.call_args.args)
 
     def rounds_and_batch(*shape):
         value = partial(sizes.evaluate, values=dict(zip(plan.inputs[0].shape, shape, strict=True)))

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from onnxweave import ptx
 from onnxweave.emulator import abi, special_registers
-from onnxweave.emulator.builder import Builder
 from onnxweave.emulator.call_graph import CallGraph
 from onnxweave.emulator.layout import Layout, Placed
 from onnxweave.emulator.spans import find_spans
-from onnxweave.emulator.values import Value
+from onnxweave.emulator.values import Builder, Value
 from onnxweave.errors import InvalidInput, Unsupported
 from onnxweave.ptx import ir
 from onnxweave.ptx.instructions import is_special_register
@@ -121,7 +120,7 @@ class Frame:
             return self._registers[name].read(), True
         if not self.own(name.name):
             if is_special_register(name.name):
-                return special_registers.read(self, name), False
+                return special_registers.read(self, self.unit.layout, name), False
             if address := self.unit.calls.addresses.get(name.name):
                 return self.builder.constant("i64", address), False
         if self.declaration(name.name).space == "reg":

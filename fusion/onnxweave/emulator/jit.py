@@ -10,8 +10,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from onnxweave.emulator.builder import STUB_ATTRIBUTES
 from onnxweave.emulator.native import has_fast_fibers, library
+from onnxweave.emulator.values import STUB_ATTRIBUTES
 
 _library_numbers = itertools.count()
 

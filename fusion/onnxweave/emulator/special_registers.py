@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from onnxweave.emulator.values import Value
+from onnxweave.emulator.layout import Layout
+from onnxweave.emulator.values import Builder, Value
 from onnxweave.errors import InvalidInput, Unsupported
 from onnxweave.ptx import ir
-
-if TYPE_CHECKING:
-    from onnxweave.emulator.frame import Frame
 
 MULTIPROCESSORS = 132
 AXES = {axis: index for axes in ("xyzw", "rgba") for index, axis in enumerate(axes)}
@@ -42,11 +40,18 @@ _RESERVED_OFFSETS = {
 }
 
 
-def read(frame: Frame, name: ir.Name) -> Value:
+class Thread(Protocol):
+    builder: Builder
+    thread: Value
+
+    def state(self, name: str, axis: int = 0) -> Value: ...
+
+
+def read(frame: Thread, layout: Layout, name: ir.Name) -> Value:
     if name.name in _DERIVED:
         return _DERIVED[name.name](frame)
     if name.name in _RESERVED_OFFSETS:
-        start = frame.unit.layout.place(_RESERVED.name, _RESERVED).address
+        start = layout.place(_RESERVED.name, _RESERVED).address
         return frame.builder.word(start + _RESERVED_OFFSETS[name.name])
     if name.name in _SCALARS:
         source, axis = _SCALARS[name.name], 0
@@ -60,20 +65,20 @@ def read(frame: Frame, name: ir.Name) -> Value:
     return frame.state(source, axis) if isinstance(source, str) else frame.builder.word(source)
 
 
-def _lanes_from(frame: Frame, mask: int) -> Value:
+def _lanes_from(frame: Thread, mask: int) -> Value:
     return frame.builder.word(mask) << frame.state("laneid")
 
 
-def _multiprocessor(frame: Frame) -> Value:
+def _multiprocessor(frame: Thread) -> Value:
     index = frame.state("ctaid", 1) + frame.state("nctaid", 1) * frame.state("ctaid", 2)
     return (frame.state("ctaid") + frame.state("nctaid") * index).binary("urem", MULTIPROCESSORS)
 
 
-def _clock(frame: Frame) -> Value:
+def _clock(frame: Thread) -> Value:
     return frame.builder.helper("i64", "clock", frame.thread)
 
 
-_DERIVED: dict[str, Callable[[Frame], Value]] = {
+_DERIVED: dict[str, Callable[[Thread], Value]] = {
     "%smid": _multiprocessor,
     "%lanemask_eq": lambda frame: _lanes_from(frame, 1),
     "%lanemask_ge": lambda frame: _lanes_from(frame, -1),

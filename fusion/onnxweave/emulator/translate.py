@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from onnxweave import ptx
 from onnxweave.emulator.abi import HELPER_PREFIX
-from onnxweave.emulator.builder import UNLIKELY
 from onnxweave.emulator.call_graph import CallGraph
 from onnxweave.emulator.frame import Frame, Unit
 from onnxweave.emulator.layout import Global, Layout, Placed, Relocation
 from onnxweave.emulator.products import Products
 from onnxweave.emulator.semantics import calls, control, handler_for, races
 from onnxweave.emulator.step import Step
+from onnxweave.emulator.values import UNLIKELY
 from onnxweave.errors import InvalidInput, Unsupported
 from onnxweave.ptx import ir
 

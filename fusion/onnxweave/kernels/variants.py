@@ -57,11 +57,6 @@ def variants(region: Region) -> list[list[Variant]]:
     return list(map(_distinct, found))
 
 
-def launch_count(region: Region) -> int:
-    """How many of its launches have blocks at the typical sizes, if the tensors are not empty."""
-    return _launched(with_spreads(region).region)
-
-
 def _launched(region: Region) -> int:
     spreads = (part.spread for part in region.parts if part.spread)
     counts = (max(how.stages) + 2 for how in spreads if region.at_typical(how.chunks) > 1)

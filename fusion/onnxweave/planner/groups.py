@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_graphs, has_body, values_read
 from onnxweave.kernels.operators.base import Kind
-from onnxweave.planner.cones import cones_of
+from onnxweave.planner.joining import cones_of
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.neighbours import is_matrix, is_product
 from onnxweave.planner.waves import find_waves, tensors_needed

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -16,25 +15,12 @@ from onnxweave.kernels.matrix.routes import is_move
 from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.kernels.operators.base import Kind, Operator
 from onnxweave.kernels.operators.products import Product
+from onnxweave.planner.cone import Cone, Path
 from onnxweave.planner.kernel_facts import KernelFacts
-
-if TYPE_CHECKING:
-    from onnxweave.planner.cones import Cone
 
 _TILE_SIDE = 64  # A middling one. An operand is read again for each tile along the other operand.
 _MOST_PATHS = 32
 _MOST_READS = 2  # A window's loop would hold up the pipeline.
-
-
-@dataclass(frozen=True)
-class Path:
-    """How elements of a product get to a value: the layout nodes, each with an input and an output.
-
-    Without a `product`, they are those of the first move's input.
-    """
-
-    product: ir.Node | None
-    moves: tuple[tuple[ir.Node, int, int], ...] = ()
 
 
 def is_matrix(node: ir.Node, facts: KernelFacts) -> bool:
@@ -57,7 +43,7 @@ def chunks_of(product: ir.Node, facts: KernelFacts) -> int:
 
 def operands(
     node: ir.Node, inside: Mapping[ir.Value, Cone], facts: KernelFacts
-) -> Iterator[tuple[Cone, int] | None]:
+) -> Iterator[tuple[Cone, ir.Value, int] | None]:
     """Each cone that the kernel would compute, with its extra evaluations; None if it cannot.
 
     An attention chain's first node answers for all, which therefore never part.
@@ -73,10 +59,10 @@ def operands(
             if cone.paths or max(reads, default=1) > _MOST_READS:
                 yield None
             elif cone.rows:
-                yield (cone, 0) if _takes_norm(member, position, cone, facts) else None
+                yield (cone, value, 0) if _takes_norm(member, position, cone, facts) else None
             else:
                 count = facts.at_typical(facts.types[value].count)
-                yield cone, _evaluations(facts.operators[member], position, facts) - count
+                yield cone, value, _evaluations(facts.operators[member], position, facts) - count
 
 
 def paths_after(

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxweave.kernels.region import Attention, Move, Part, Route
-from onnxweave.planner.cones import Cone
+from onnxweave.planner.cone import Cone, Path
 from onnxweave.planner.kernel_facts import KernelFacts
-from onnxweave.planner.neighbours import Path, chunks_of
+from onnxweave.planner.neighbours import chunks_of
 
 
 def routed_parts(

@@ -15,8 +15,9 @@ from onnxweave.errors import InvalidInput
 from onnxweave.kernels.region import Part, Region, Step
 from onnxweave.kernels.settings import choices, tuned
 from onnxweave.kernels.variants import Variant, variants
-from onnxweave.planner.cones import Cone, cones_of, data_inputs
+from onnxweave.planner.cone import Cone
 from onnxweave.planner.groups import Group
+from onnxweave.planner.joining import cones_of, data_inputs
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.parts import routed_parts
 from onnxweave.planner.union_find import connected

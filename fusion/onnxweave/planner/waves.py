@@ -16,7 +16,8 @@ import onnx_ir as ir
 from onnxweave.analysis.dependences import values_read
 from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.operators.base import Kind
-from onnxweave.planner.cones import Cone, cones_of, data_inputs, grow
+from onnxweave.planner.cone import Cone
+from onnxweave.planner.joining import cones_of, data_inputs, grow
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.union_find import connected
 

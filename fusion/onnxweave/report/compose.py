@@ -106,7 +106,7 @@ def _as_original(result: Result) -> Result:
 
 
 def _launches(result: Result) -> Launches:
-    before, after = map(len, result.steps)
+    before, after = result.launches
     saved = [(call, result.savings[call.name].launches) for call in result.calls]
     fused = sum(count for _, count in saved)
     side_by_side = ((len({*call.sites[0].group.clusters}) - 1, count) for call, count in saved)
@@ -133,7 +133,7 @@ def _rewrites(result: Result) -> Iterator[Rewrite]:
 
 
 def _summary(result: Result) -> str:
-    before, after = map(len, result.steps)
+    before, after = result.launches
     change = f"an estimated {before} launches become {after}"
     if result.calls:
         nodes = sum(len(call.nodes) for call in result.calls)

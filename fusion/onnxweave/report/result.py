@@ -40,6 +40,10 @@ class Result:
         lead = self.policy.cases[0], self.policy.targets[0]
         return self.before.steps(*lead), self.after.steps(*lead)
 
+    @property
+    def launches(self) -> list[int]:
+        return [sum(not step.on_cpu for step in steps) for steps in self.steps]
+
     @functools.cached_property
     def savings(self) -> Mapping[str, Saving]:
         """By the name of a call or a pass. Each launch has one owner, so they add up."""
@@ -55,6 +59,6 @@ class Result:
         for sign, steps in zip((1, -1), self.steps, strict=True):
             for name, step in with_main_nodes(steps, products):
                 saving = savings[owners.get(name, SIMPLIFY)]
-                saving.launches += sign
+                saving.launches += sign * (not step.on_cpu)
                 saving.microseconds += sign * step.time.microseconds
         return savings

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -13,7 +12,7 @@ from rich.table import Table
 from onnxweave.measure.bench import Bench
 from onnxweave.report.schema import Latency, Report
 from onnxweave.verification.records import Verification
-from onnxweave.wording import counted, duration, tally
+from onnxweave.wording import counted, duration, shapes_text, tally
 
 _MOST_ROWS = 20
 
@@ -103,11 +102,6 @@ def _print_latency(latency: Latency, console: Console) -> None:
         for case in cases
     ]
     _print_table(console, ("Typical sizes", "GPU", "Before", "After", "Floor", ""), rows)
-
-
-def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
-    listed = [f"{name} {list(shape)}" for name, shape in itertools.islice(shapes.items(), 3)]
-    return ", ".join(listed or ["none"]) + ", ..." * (len(shapes) > len(listed))
 
 
 def print_bench(bench: Bench, console: Console) -> None:

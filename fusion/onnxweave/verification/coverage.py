@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from onnxweave.verification.runner import RunFailed, Runner, TooLong
 from onnxweave.verification.samples import OTHER, TYPICAL, Feeds
 from onnxweave.verification.search import Search, described
 from onnxweave.verification.variations import overridden
+from onnxweave.wording import shapes_text
 
 _MOST_FORCED = 16
 _MOST_LEVELS = 6
@@ -85,6 +86,12 @@ class Sampler:
         runner = Runner(self.model, self.workspace)
         for kind, feeds in search.found:
             samples.append(Sample(kind, feeds, runner.run(feeds), self.model))
+        for shapes in self._inputs.cases[1:]:
+            inputs = replace(self._inputs, cases=(shapes,), given={})
+            try:
+                samples.append(self._first(runner, TYPICAL, generated.typical_samples(inputs)))
+            except RunFailed as error:
+                unchecked.append(f"the original does not run at {shapes_text(shapes)}: {error}")
         samples = [s for s in (*samples, *forced) if any(map(shows_something, s.results))]
         blind = [
             f"output {output.name!r} is empty, NaN or infinite on every sample"

@@ -23,10 +23,11 @@ class Field:
 
 
 FIELDS = {
-    "dim": Field("array", "A typical size, as NAME=N.", ["batch_size=1"]),
+    "dim": Field("array", "Typical sizes, as NAME=N or NAME=N,N.", ["batch_size=1"]),
     "shape": Field("array", "An input's typical shape, as INPUT=SIZES.", ["input_ids=1x128"]),
     "static": Field("boolean", "Freeze those sizes into the model.", False),
-    "arch": Field("array", "A target GPU.", ["sm_90"]),
+    "target": Field("string", "A GPU by name. It implies its architecture.", "H100"),
+    "arch": Field("array", "An architecture to build for.", ["sm_90"]),
     "strategy": Field("string", "How a group becomes one kernel.", "auto"),
     "matmul": Field("string", "Whether products stay with cuBLAS and cuDNN.", "auto"),
     "tf32": Field("boolean", "Our matrix kernels may round fp32 to TF32.", False),

@@ -118,7 +118,7 @@ function drawHead(job, handlers) {
 }
 
 function describe(job) {
-  const { dims = {}, shapes: given = {}, arch = [], strategy, matmul } = job.options;
+  const { dims = {}, shapes: given = {}, arch = [], target, strategy, matmul } = job.options;
   const chosen = (option, value) => value && value !== "auto" && `${option} ${value}`;
   const source = element("a", { href: `#/jobs/${job.reused_from}` }, "an identical job");
   return [
@@ -132,6 +132,7 @@ function describe(job) {
     ...Object.entries(dims).map((pair) => name(pair.join("="))),
     ...shapes(given).map(name),
     job.options.static && "static",
+    target,
     ...arch,
     chosen("strategy", strategy),
     chosen("matmul", matmul),

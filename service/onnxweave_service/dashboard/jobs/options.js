@@ -3,9 +3,9 @@
 import { element } from "../dom.js";
 import { quiet } from "../widgets.js";
 
-// One box holds every value of a repeatable option. A comma within a shape does not end it.
+// One box holds every value of a repeatable option. A comma before a number does not end it.
 const SEPARATORS = {
-  dim: /[,;]|(?<==\s*\d+)\s+/,
+  dim: /;|,(?!\s*\d+\s*(?:[,;\s]|$))|(?<=\d)\s+(?![\s,=])(?=[^=]+=)(?<==[\d\s,]+)/,
   shape: /;|(?<=[\d\])])(?:\s*,\s*|\s+)(?![xX*×\s]*\d)(?=[^=]+=)/,
   arch: /[,;\s]/,
 };
@@ -36,14 +36,15 @@ export function drawOptions() {
     labelled(
       "Typical sizes",
       "the model stays dynamic",
-      text("dim", "batch_size=1, sequence_length=128"),
+      text("dim", "batch_size=1 sequence_length=128,512"),
     ),
     element(
       "details",
       {},
       element("summary", {}, "More options"),
       labelled("Input shapes", "", text("shape", "input_ids=1x128, mask=1x128")),
-      labelled("Target GPUs", "", text("arch", "sm_80, sm_90")),
+      labelled("Target GPU", "", text("target", "T4, A100, L40S or H100")),
+      labelled("Architectures", "", text("arch", "sm_80, sm_90")),
       element(
         "div",
         { class: "columns" },

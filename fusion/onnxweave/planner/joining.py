@@ -1,48 +1,30 @@
-"""Whether a node may compute its inputs itself, instead of reading them from memory.
-
-A value's cone is all that one launch evaluates for one element of it.
-"""
+"""Whether a node may compute its inputs itself, instead of reading them from memory."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxweave.analysis.facts import Facts
+from onnxweave.cost.gpus import Target
+from onnxweave.cost.launch import launch_time
+from onnxweave.cost.work import Unit, Work
+from onnxweave.kernels.dtypes import item_bytes
 from onnxweave.kernels.loops import Rows, Shape
 from onnxweave.kernels.operators.base import Kind, Operator
+from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.planner import neighbours
+from onnxweave.planner.cone import Cone, Path
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.sizes import product
 
 # Bounds a kernel's code and registers.
 _MOST_TERMS = 160
 _LOAD_COST = 2
-# A memory-bound kernel has time for about this many instructions an element at no charge.
-_FREE_COST = 8
-# The instructions that an H100 retires, at a tenth of its peak, in the 2 us of one launch.
-_LAUNCH_COST = 6_000_000
-
-
-@dataclass(frozen=True)
-class Cone:
-    """A term is a value at one index. Two paths give one term unless they move elements apart.
-
-    A value that comes from a reduction can be used only within the same row: as one element for
-    each of the row's (`per_row` is False), or as one for the whole row. One that comes from a
-    product exists only in that product's kernel, which it leaves by `paths`.
-    """
-
-    terms: Mapping[tuple[ir.Value, Hashable], int]  # With the cost of each.
-    rows: Rows | None = None
-    per_row: bool = False
-    paths: tuple[neighbours.Path, ...] = ()
-
-    @property
-    def cost(self) -> int:
-        return sum(self.terms.values())
+_POINTS_OF_A_BLOCK = 4 * BLOCK_THREADS
 
 
 def data_inputs(node: ir.Node, facts: Facts) -> dict[int, ir.Value]:
@@ -63,7 +45,7 @@ def grow(
     within = {position: inside[value] for position, value in inputs.items() if value in inside}
     if neighbours.is_matrix(node, facts):
         return _grow_product(node, inside, facts)
-    paths: list[tuple[neighbours.Path, ...]] | None = [()] * len(node.outputs)
+    paths: list[tuple[Path, ...]] | None = [()] * len(node.outputs)
     if any(cone.paths for cone in within.values()):
         paths = neighbours.paths_after(node, within, facts)
     if paths is None or (rows := _rows(operator, within)) is None:
@@ -75,7 +57,7 @@ def grow(
         cone = within.get(position) or Cone({(value, None): _LOAD_COST})
         repeats = evaluations - facts.at_typical(facts.types[value].count)
         is_repeated = position in within and not cone.rows and not (operator.rows and position == 0)
-        if is_repeated and _is_wasteful(cone, repeats):
+        if is_repeated and _is_wasteful(cone, value, repeats, facts):
             return None
         for (source, path), cost in cone.terms.items():
             terms[source, path if operator.aligned(position) else (node, position, path)] = (
@@ -99,18 +81,33 @@ def _grow_product(
     node: ir.Node, inside: Mapping[ir.Value, Cone], facts: KernelFacts
 ) -> dict[ir.Value, Cone] | None:
     """Its operands are not evaluated for each element, so they cost what follows it nothing."""
-    if any(o is None or _is_wasteful(*o) for o in neighbours.operands(node, inside, facts)):
+    if any(o is None or _is_wasteful(*o, facts) for o in neighbours.operands(node, inside, facts)):
         return None
     sources = (inside[value] for value in data_inputs(node, facts).values() if value in inside)
     values = (*(source for cone in sources for source, _ in cone.terms), *node.outputs)
     terms: dict[tuple[ir.Value, Hashable], int] = {(value, None): 0 for value in values}
     chain = facts.chains.get(node)
-    paths = (neighbours.Path(node),) if chain is None or node is chain.nodes[-1] else ()
+    paths = (Path(node),) if chain is None or node is chain.nodes[-1] else ()
     return {node.outputs[0]: Cone(terms, paths=paths)}
 
 
-def _is_wasteful(cone: Cone, repeats: int) -> bool:
-    return cone.cost > _FREE_COST and repeats * cone.cost > _LAUNCH_COST
+def _is_wasteful(cone: Cone, value: ir.Value, repeats: int, facts: KernelFacts) -> bool:
+    """Whether computing it that many more times takes longer than a launch that stores it."""
+    kind = facts.types[value]
+    count = facts.at_typical(kind.count)
+    return repeats > 0 and _recomputing_loses(
+        count, repeats, cone.cost, item_bytes(kind.dtype), facts.matrix.gpu
+    )
+
+
+@functools.lru_cache(4096)
+def _recomputing_loses(count: int, repeats: int, cost: int, item: int, gpu: Target) -> bool:
+    def time(points: int, instructions: int) -> float:
+        blocks, moved = -(-points // _POINTS_OF_A_BLOCK), (points + count) * item
+        work = Work(Unit.FP32, blocks, BLOCK_THREADS, moved, 2 * points * instructions, 1)
+        return launch_time([work], gpu).microseconds
+
+    return time(count + repeats, cost) > time(count, cost) + time(count + repeats, _LOAD_COST)
 
 
 def _rows(operator: Operator, within: Mapping[int, Cone]) -> Cone | None:
