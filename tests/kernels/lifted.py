@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 import onnxweave
-from onnxweave import sizes
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.kernels.generate import ENTRY
 from onnxweave.kernels.lower import scratch_bytes
@@ -14,7 +13,6 @@ from onnxweave.kernels.variants import variants
 from onnxweave.passes.simplify import simplify
 from onnxweave.planner.groups import Group
 from onnxweave.planner.kernel_facts import KernelFacts
-from onnxweave.planner.policy import Policy
 from onnxweave.planner.regions import lift
 from tests.kernels.exact import model_of
 
@@ -28,7 +26,7 @@ class Lifted:
         model = ir.from_proto(self.model)
         graph = self._graph = model.graph
         simplify(model, self.shapes())
-        facts = KernelFacts.under(graph, self.shapes(), Policy("library"))
+        facts = self._facts = KernelFacts.under(graph, self.shapes(), None)
         nodes = tuple(
             node
             for node in graph
@@ -49,13 +47,7 @@ class Lifted:
         }
 
     def evaluator(self, shapes):
-        given = {
-            extent: length
-            for kind, value in zip(self.site.input_types, self.site.inputs, strict=True)
-            for extent, length in zip(kind.shape, shapes.get(value.name, kind.shape), strict=True)
-        }
-        bindings = self.site.bindings.items()
-        return sizes.Evaluator({name: sizes.evaluate(size, given) for name, size in bindings})
+        return self.site.evaluator(self._facts.case(shapes))
 
     def sources(self, at, general):
         """Those of each launch that has blocks. `general` is for all launches, or for each."""

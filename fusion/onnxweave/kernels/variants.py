@@ -58,6 +58,7 @@ def variants(region: Region) -> list[list[Variant]]:
 
 
 def _launched(region: Region) -> int:
+    """How many of its launches have blocks at the typical sizes."""
     spreads = (part.spread for part in region.parts if part.spread)
     counts = (max(how.stages) + 2 for how in spreads if region.at_typical(how.chunks) > 1)
     return max(counts, default=1 + any(part.chunks > 1 for part in region.parts))

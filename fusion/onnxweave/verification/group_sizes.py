@@ -9,12 +9,14 @@ import numpy as np
 from onnxweave import sizes
 from onnxweave.analysis.facts import Facts
 from onnxweave.build.compiled import BuiltCall
+from onnxweave.kernels.region import Region
 from onnxweave.sizes import Expr
 from onnxweave.verification.samples import Feeds
 
 _VECTOR = 8  # The most elements in one access.
 # One element or one vector more than a whole number of blocks, or of tiles.
 _LONG, _LONG_PRODUCT = (1025, 1026, 1028, 1032), 257
+_ODD_VECTORS = (12, 24)  # Three of them, in fp32 and in the half types.
 _FEW = 3
 _MOST_ELEMENTS = 1 << 20
 _MOST_AXES = 6
@@ -37,7 +39,7 @@ def at_other_sizes(
             for name, shape in zip(plain, wanted, strict=True)
         }
 
-    for kind, values in _choices(typical, any(site.region.has_products for site in call.sites)):
+    for kind, values in _choices(typical, [site.region for site in call.sites]):
         wanted = [tuple(sizes.evaluate(size, values) for size in shape) for shape in shapes]
         if wanted not in seen and _fits(call, wanted) and all(a.size for a in plain.values()):
             seen.append(wanted)
@@ -45,14 +47,18 @@ def at_other_sizes(
 
 
 def _choices(
-    typical: Mapping[Expr, int], has_products: bool
+    typical: Mapping[Expr, int], regions: Sequence[Region]
 ) -> Iterator[tuple[str, dict[Expr, int]]]:
     """Sizes that are typically equal change together, unless one is to be broadcast."""
+    has_products = any(region.has_products for region in regions)
     yield "the planned sizes", dict(typical)
     whole = {s: n if n == 1 else -(-n // _VECTOR) * _VECTOR for s, n in typical.items()}
     yield "whole vectors", whole
     larger = _VECTOR if set(typical.values()) == {1} else _FEW  # Such as a batch.
     yield "whole vectors", {s: larger if n == 1 else min(n, 2 * _VECTOR) for s, n in whole.items()}
+    if any(p.rows and isinstance(p.rows.length, Expr) for r in regions for p in r.parts):
+        for length in _ODD_VECTORS:
+            yield "whole vectors", {s: 1 if n == 1 else length for s, n in typical.items()}
     few = dict.fromkeys(typical, _FEW)
     for size in sorted({*typical.values()})[:_MOST_AXES]:
         for length in (_LONG_PRODUCT,) if has_products else _LONG:

@@ -16,11 +16,14 @@ import onnx
 from onnxweave.analysis.facts import Facts
 from onnxweave.build.compiled import BuiltCall
 from onnxweave.build.inject import isolate
+from onnxweave.build.launch_plan import launch_plan
 from onnxweave.errors import Error, Unsupported
+from onnxweave.kernels.lower import spread_choices
 from onnxweave.kernels.matrix.precision import uses_tf32
 from onnxweave.model.workspace import Workspace
 from onnxweave.planner.calls import Call
 from onnxweave.planner.policy import Rejections
+from onnxweave.planner.regions import Site
 from onnxweave.runtime.flags import LEAVE_WITHOUT_WAITING, RUN
 from onnxweave.runtime.plan import Invoke, Launch
 from onnxweave.verification.compare import Verdict, shows_something
@@ -189,11 +192,35 @@ class _Checker:
 
 def _each_variant(call: BuiltCall) -> Iterator[BuiltCall]:
     """The call as it ships, then without its best kernels and branches, so that all others run."""
+    yield from _without_the_best(call, 0)
+    if (other := _spread_otherwise(call)) is not None:
+        yield from _without_the_best(other, 1)  # The best assume that rows are spread as planned.
+
+
+def _spread_otherwise(call: BuiltCall) -> BuiltCall | None:
+    """Rows that are typically whole are always spread, and the reverse, so small samples do."""
+
+    def changed(site: Site) -> Site:
+        choices = {
+            choice: 1 - site.region.at_typical(choice) for choice in spread_choices(site.region)
+        }
+        return replace(site, sizes={**site.sizes, **choices})
+
+    if not any(spread_choices(site.region) for site in call.sites):
+        return None
+    branches = tuple(
+        replace(b, steps=tuple(changed(s) if isinstance(s, Site) else s for s in b.steps))
+        for b in call.branches
+    )
+    return replace(call, plan=launch_plan(replace(call, branches=branches), call.code.kernels))
+
+
+def _without_the_best(call: BuiltCall, least: int) -> Iterator[BuiltCall]:
     branches = call.plan.branches
     for first, branch in enumerate(branches):
         rest = replace(call, plan=replace(call.plan, branches=branches[first:]))
         counts = (len(step) for step in branch.steps if isinstance(step, tuple))
-        for skipped in range(max(counts, default=1)):
+        for skipped in range(least, max(counts, default=1)):
             yield _with_variants(rest, functools.partial(_without_first, skipped))
 
 
