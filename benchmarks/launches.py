@@ -7,60 +7,53 @@ The exit status is 1 if a row misses its goal.
 from __future__ import annotations
 
 import argparse
-import hashlib
-import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from importlib.metadata import version
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 import onnxweave
 from benchmarks.launch_count import CountError, count_launches
-from models.fetch import ExportFailed, cache_folder, fetch, options
-
-Chain = tuple[str, ...]
+from benchmarks.peers import peer_models
+from models.fetch import ExportFailed, fetch, options
 
 MODES = ("library", "own")
 GOALS_OF_OTHERS = {"library": 0.9, "own": 0.55}  # Of the peers' launches, in the geometric mean.
-_PEER_SECONDS = 900
-_PEER_PACKAGES = ("onnxruntime-gpu", "onnxscript", "onnxslim")
 
 
 @dataclass(frozen=True)
 class Row:
-    """`family` is the model type for ORT's transformers optimizer, or "cnn"."""
-
     model: str
-    family: str = ""
     goal: int | None = None
     goal_with_own: int | None = None
     static: bool = True
     countable: bool = True  # The counter computes nothing, so shapes must not depend on values.
 
+    @property
+    def has_peers(self) -> bool:
+        return self.static
+
 
 ROWS = {
-    "minilm": Row("minilm", "bert", 75, 45),
-    "minilm-fp16": Row("minilm-fp16", "bert", 63, 45),
-    "distilbert": Row("distilbert", "bert", 76, 46),
-    "distilbert-torchscript": Row("distilbert-torchscript", "bert", 90, 46),
-    "distilgpt2": Row("distilgpt2", "gpt2", 72, 46),
-    "smollm2": Row("smollm2", "gpt2", 440, 220),
-    "resnet50": Row("resnet50", "cnn", 106, 58),
-    "inception": Row("inception", "cnn", 75, 48),
-    "densenet": Row("densenet", "cnn", 250, 130),
+    "minilm": Row("minilm", 75, 45),
+    "minilm-fp16": Row("minilm-fp16", 63, 45),
+    "distilbert": Row("distilbert", 76, 46),
+    "distilbert-torchscript": Row("distilbert-torchscript", 90, 46),
+    "distilgpt2": Row("distilgpt2", 72, 46),
+    "smollm2": Row("smollm2", 440, 220),
+    "resnet50": Row("resnet50", 106, 58),
+    "inception": Row("inception", 75, 48),
+    "densenet": Row("densenet", 250, 130),
     "minilm-dynamic": Row("minilm", goal=80, static=False),
     "minilm-int8": Row("minilm-int8"),
     "piper": Row("piper", static=False, countable=False),
-    "vit": Row("vit", "vit"),
-    "whisper-encoder": Row("whisper-encoder", "bart"),
-    "t5-encoder": Row("t5-encoder", "t5"),
+    "vit": Row("vit"),
+    "whisper-encoder": Row("whisper-encoder"),
+    "t5-encoder": Row("t5-encoder"),
 }
 
 
@@ -71,20 +64,12 @@ class Peers:
 
 
 def best_peers(row: Row) -> Peers:
-    """At fixed shapes. Cached for each file and set of versions, since the peers take minutes."""
-    if not (chains := _chains(row.family)):
-        return Peers()
-    path, dims = fetch(row.model), options(row.model)["dims"]
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update(repr((dims, chains, [version(name) for name in _PEER_PACKAGES])).encode())
-    cached = cache_folder() / f"{row.model}-peers-{digest.hexdigest()[:16]}.json"
-    if not cached.exists():
-        with tempfile.TemporaryDirectory() as scratch:
-            counts = _count_chains(_frozen(path, dims, Path(scratch, "frozen.onnx")), chains)
-        best = min(counts, key=counts.__getitem__)
-        cached.write_text(json.dumps(asdict(Peers(counts[best], ", ".join(best)))))
-    return Peers(**json.loads(cached.read_text()))
+    counts = {}
+    for chain, path in peer_models(row.model).items() if row.has_peers else ():
+        with suppress(CountError):
+            counts[chain] = count_launches(path)["launches"]
+    best = min(counts, key=counts.__getitem__, default=None)
+    return Peers() if best is None else Peers(counts[best], ", ".join(best))
 
 
 def measure(row: Row, matmul: str) -> tuple[int, int]:
@@ -104,44 +89,6 @@ def measure(row: Row, matmul: str) -> tuple[int, int]:
         dims = None if row.static else given["dims"]
         ours = count_launches(fused, dims=dims, library=onnxweave.runtime_library())["launches"]
     return count_launches(path, dims=given["dims"])["launches"], ours
-
-
-def _chains(family: str) -> list[Chain]:
-    """Each comes after the chain that it extends."""
-    if family in ("", "cnn"):
-        return [("ort",)] if family else []
-    last = ["onnxscript"], [f"transformers:{family}"], ["onnxscript", f"transformers:{family}"]
-    return [("onnxslim",), *((*first, *rest) for first in ([], ["onnxslim"]) for rest in last)]
-
-
-def _count_chains(source: Path, chains: list[Chain]) -> dict[Chain, int]:
-    """A chain that fails has no count. Results are not checked, which can only favour the peers."""
-    files: dict[Chain, Path] = {(): source}
-    counts: dict[Chain, int] = {(): count_launches(source)["launches"]}
-    for number, chain in enumerate(chains):
-        if chain[:-1] not in files:
-            continue
-        result = source.with_name(f"peer{number}.onnx")
-        command = [sys.executable, "-m", "benchmarks.peers", chain[-1], files[chain[:-1]], result]
-        try:
-            subprocess.run(
-                list(map(str, command)), check=True, capture_output=True, timeout=_PEER_SECONDS
-            )
-            files[chain] = result
-            counts[chain] = count_launches(result)["launches"]
-        except (subprocess.SubprocessError, CountError):
-            print(f"failed: {', '.join(chain)}", file=sys.stderr)
-    return counts
-
-
-def _frozen(path: Path, dims: Mapping[str, int], target: Path) -> Path:
-    model = onnx.load(path)
-    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
-        for dim in value.type.tensor_type.shape.dim:
-            if dim.dim_param in dims:
-                dim.dim_value = dims[dim.dim_param]
-    onnx.save(model, target)
-    return target
 
 
 def _line(name: str, *cells: object) -> str:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from onnxweave.build.compiled import BuiltCall, compile_plan, outlined
+from onnxweave.build.compiled import compile_plan, outlined
 from onnxweave.build.inject import inject
 from onnxweave.cuda.driver import again_without_a_failing_gpu, gpu_obstacle, usable_gpu
 from onnxweave.dump import Dump
@@ -58,6 +59,7 @@ _SHARES = {
     "bench": 30,
     "inject": 5,
 }
+_PLANNING = ("load", "prepare", "plan")
 _ON_A_GPU = ("measure", "bench")
 _LONGEST_VERIFIED_US = 2000  # On a GPU, at a further typical size. The CPU needs minutes for that.
 
@@ -74,16 +76,6 @@ class _Job:
     inputs: Inputs
     policy: Policy
     before: Forecast
-
-
-@dataclass(frozen=True)
-class _Settled:
-    prepared: Prepared
-    plan: Plan
-    calls: Sequence[BuiltCall]
-    after: Forecast
-    checks: GroupChecks
-    notes: Sequence[str]
 
 
 @again_without_a_failing_gpu
@@ -124,22 +116,27 @@ def optimize(
             [*original.unchecked, *done.checks.unchecked],
             [*_gpu_notes(), *original.notes, *done.notes],
         )
-        return _report(Path(model), job, done, measurer.measurements, timing, verification)
+        return compose(Path(model), done, timing, verification, stage.seconds)
 
 
 def analyze(model: FilePath, *, progress: OnProgress = None, **options: Any) -> Report:
     """The plan that `optimize` would build, with its reasons. Nothing is compiled or timed."""
-    chosen, stage = Options.from_keywords(options), _stages(("load", "prepare", "plan"), progress)
+    stage = _stages(_PLANNING, progress)
+    with planned(model, Options.from_keywords(options), stage) as result:
+        timing = ModelTiming(obstacle=gpu_obstacle() or "analyze times nothing")
+        return compose(Path(model), result, timing, None, stage.seconds)
+
+
+@contextmanager
+def planned(model: FilePath, options: Options, stage: Stages | None = None) -> Iterator[Result]:
+    stage = stage or _stages(_PLANNING, None)
     with temporary_workspace() as workspace:
         with stage("load"):
-            job = _job(load(Path(model), workspace).proto, chosen, workspace, stage)
-        measurements = Measurements(chosen, usable_gpu())
-        done = _settle(job, measurements, None, builds=False)
-        timing = ModelTiming(obstacle=gpu_obstacle() or "analyze times nothing")
-        return _report(Path(model), job, done, measurements, timing, None)
+            job = _job(load(Path(model), workspace).proto, options, workspace, stage)
+        yield _settle(job, Measurements(options, usable_gpu()), None, builds=False)
 
 
-def _settle(job: _Job, measurements: Measurements, tuner: Tuner | None, builds: bool) -> _Settled:
+def _settle(job: _Job, measurements: Measurements, tuner: Tuner | None, builds: bool) -> Result:
     """The only loop. What a stage rejects or measures is an input of the next plan."""
     stage, workspace, inputs, dump = job.stage, job.workspace, job.inputs, job.dump
     rejections, schedules = Rejections(), Schedules()
@@ -187,7 +184,19 @@ def _settle(job: _Job, measurements: Measurements, tuner: Tuner | None, builds: 
                 found = checks.rejections
                 dump.checks("verify groups", checks.passed)
         if not found:
-            return _Settled(prepared, plan, calls, after, checks, [*rejections.notes, *plan.notes])
+            notes = (*rejections.notes, *plan.notes)
+            return Result(
+                job.options,
+                policy,
+                measurements,
+                prepared,
+                plan,
+                calls,
+                job.before,
+                after,
+                checks,
+                notes,
+            )
         dump.rejections(found)
         rejections = Rejections.joined([rejections, found])
 
@@ -244,20 +253,6 @@ def _weaving_arch(job: _Job, measurements: Measurements) -> str | None:
     """What was measured on a GPU was woven for it."""
     gpu, wanted = measurements.gpu, job.options.architectures
     return gpu.arch if gpu and gpu.arch in wanted else wanted[0] if len(wanted) == 1 else None
-
-
-def _report(
-    model: Path,
-    job: _Job,
-    done: _Settled,
-    measurements: Measurements,
-    timing: ModelTiming,
-    verification: Verification | None,
-) -> Report:
-    outcome = Result(job.policy, done.prepared, done.plan, done.calls, job.before, done.after)
-    return compose(
-        model, job.options, outcome, measurements, timing, verification, job.stage.seconds
-    )
 
 
 @again_without_a_failing_gpu

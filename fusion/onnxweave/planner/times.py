@@ -17,6 +17,7 @@ from onnxweave.forecast.operators import node_steps
 from onnxweave.kernels.operators.products import Product
 from onnxweave.kernels.variants import Variant
 from onnxweave.planner.calls import Delegated
+from onnxweave.planner.policy import SLACK
 from onnxweave.planner.regions import Site
 from onnxweave.sizes import Evaluator
 
@@ -62,9 +63,11 @@ def products_of(site: Site) -> list[Product]:
 
 
 def margin(site: Site, case: Case) -> float:
-    """With one row, either kernel only streams the weights, and the launches saved are certain."""
+    """With one row a tie will do: either kernel only streams the weights, and a launch is saved."""
     size, products = site.evaluator(case), products_of(site)
     is_one_row = all(min(size(p.problem.rows), size(p.problem.columns)) == 1 for p in products)
     is_attention = any(part.attention for part in site.region.parts)
     saves_launches = len(site.group.launching) > len(products) or any(p.has(2) for p in products)
-    return 1 if not products or (is_one_row and saves_launches and not is_attention) else MARGIN
+    if not products:
+        return 1
+    return 1 / SLACK if is_one_row and saves_launches and not is_attention else MARGIN

@@ -14,7 +14,6 @@ from onnxweave.build.kernels import Woven, typical_variants
 from onnxweave.cost.launch import launch_time
 from onnxweave.cuda.assemble import Cubin
 from onnxweave.cuda.nvrtc import nvrtc_version
-from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import ModelTiming
 from onnxweave.options import STRATEGIES, Options
 from onnxweave.planner.policy import REJECTED
@@ -46,14 +45,12 @@ _KEPT = "The fused model was not faster than the original, so the output is the 
 
 def compose(
     model: Path,
-    options: Options,
     result: Result,
-    measurements: Measurements,
     timing: ModelTiming,
     verification: Verification | None,
     seconds: Mapping[str, float],
 ) -> Report:
-    tuning = tuning_report(result.calls, measurements, timing)
+    options, tuning = result.options, tuning_report(result.calls, result.measurements, timing)
     if timing.keeps_original:
         result = _as_original(result)
     prepared, skipped, shown = result.prepared, result.plan.skipped, dict[str, int]()

@@ -12,9 +12,12 @@ from onnxweave.build.compiled import BuiltCall
 from onnxweave.forecast.step import with_main_nodes
 from onnxweave.forecast.timeline import Forecast, Step
 from onnxweave.kernels.operators import PRODUCTS
+from onnxweave.measure.measurements import Measurements
+from onnxweave.options import Options
 from onnxweave.passes.run import Prepared
 from onnxweave.planner.plan import Plan
 from onnxweave.planner.policy import Policy
+from onnxweave.verification.groups import GroupChecks
 
 SIMPLIFY = "simplify"  # It is credited with whatever no group and no pass is.
 
@@ -27,12 +30,16 @@ class Saving:
 
 @dataclass(frozen=True)
 class Result:
+    options: Options
     policy: Policy
+    measurements: Measurements
     prepared: Prepared
     plan: Plan
     calls: Sequence[BuiltCall]
     before: Forecast
     after: Forecast
+    checks: GroupChecks
+    notes: Sequence[str]
 
     @functools.cached_property
     def steps(self) -> tuple[list[Step], list[Step]]:
