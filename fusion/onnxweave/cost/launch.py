@@ -51,8 +51,9 @@ def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str) -> Time:
     if not members:
         return Time(0, 0, "launch")
     strategy = "partition" if len(members) == 1 or strategy == "single" else strategy
-    miss = gpu.miss_share(sum(work.bytes - work.weights for work in members))
-    each = [_block(work, miss, gpu) for work in members]
+    # Sharing a launch does not change what earlier launches have left in L2.
+    misses = {work: gpu.miss_share(work.bytes - work.weights) for work in members}
+    each = [_block(work, misses[work], gpu) for work in members]
     if strategy == "partition":
         stretches = [s for pair in zip(members, each, strict=True) for s in _by_size(*pair)]
     else:
@@ -68,7 +69,7 @@ def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str) -> Time:
     latency = _busiest([(s.latency, s.number) for s in stretches], places)
     # Stretches that fill the GPU take turns, so one's arithmetic does not hide another's loads.
     in_turn = sum(s.number * max(s.memory, s.arithmetic / count) for s in stretches)
-    lead = max(_waiting(work, work.lead_trips, miss, gpu) for work in members)
+    lead = max(_waiting(work, work.lead_trips, misses[work], gpu) for work in members)
     busy = max(lead + max(memory, arithmetic, in_turn), latency)
 
     limits = {"launch": gpu.reach.launch, "memory": memory, "arithmetic": arithmetic}
@@ -76,7 +77,7 @@ def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str) -> Time:
     moved, weights = sum(w.bytes for w in members), sum(w.weights for w in members)
     operations = sum(w.operations * gpu.rate(Unit.FP32) / gpu.rate(w.unit) for w in members)
     floor = floor_time(moved, weights, operations, Unit.FP32, gpu)
-    return Time(gpu.reach.launch + busy, floor, max(limits, key=limits.__getitem__))
+    return Time(gpu.reach.launch + busy, min(floor, busy), max(limits, key=limits.__getitem__))
 
 
 def _waiting(work: Any, trips: float, miss: float, gpu: Target) -> float:

@@ -98,14 +98,25 @@ def attention_time(
 
 
 @functools.lru_cache(1 << 14)
-def stream_time(bytes: int, target: Target, *, blocks: int | None = None, passes: int = 1) -> Time:
+def stream_time(
+    bytes: int, target: Target, *, blocks: int | None = None, passes: int = 1, instructions: int = 0
+) -> Time:
     """Any other kernel of ORT's, timed as one of ours that does the same.
 
     `blocks` is given if it has only so many. In each of its `passes` it reads its input again.
     """
     threads = 1024 if blocks and blocks < target.multiprocessors else 256
     count = max(blocks or -(-bytes // _BLOCK_BYTES), 1)
-    work = Work(Unit.FP32, count, threads, bytes, 0, passes, traffic=bytes * (passes + 1) // 2)
+    work = Work(
+        Unit.FP32,
+        count,
+        threads,
+        bytes,
+        0,
+        passes,
+        bytes * (passes + 1) // 2,
+        issued=2 * instructions,
+    )
     return launch_time([work], target)
 
 

@@ -18,6 +18,7 @@ from onnxweave.cost.libraries import stream_time
 from onnxweave.forecast import attention, products, rows
 from onnxweave.forecast.operation import UNKNOWN, VIEWS, Operation, operation_of
 from onnxweave.forecast.step import Step
+from onnxweave.kernels.instructions import instructions
 
 _Rule = Callable[[Operation, Target], list[Time]]
 
@@ -79,7 +80,8 @@ def _round_trip_to_cpu(op: Operation, target: Target) -> Time:
 
 
 def _stream(op: Operation, target: Target) -> list[Time]:
-    return [stream_time(op.moved, target)]
+    each = instructions(f"{_FUNCTIONS[op.name]}(x)") if op.name in _FUNCTIONS else 0
+    return [stream_time(op.moved, target, instructions=each * op.y.count)]
 
 
 def _after_small_kernel(op: Operation, target: Target) -> list[Time]:
@@ -106,6 +108,12 @@ def _embedding(op: Operation, target: Target) -> list[Time]:
     return (_after_small_kernel if op.input(7) else _stream)(op, target)  # That sums the mask.
 
 
+# Those whose arithmetic can outlast their bytes, with what our own kernels call for them.
+_FUNCTIONS = {
+    **{name: name.lower() for name in ("Cos", "Erf", "Gelu", "Log", "Sigmoid", "Sin", "Tanh")},
+    **{f"com.microsoft.{kind}Gelu": "gelu" for kind in ("", "Bias", "Fast")},
+    "com.microsoft.QuickGelu": "sigmoid",
+}
 _RULES: Mapping[str, _Rule] = {
     **{name: rule.times for name, rule in attention.RULES.items()},
     **{name: rule.times for name, rule in products.RULES.items()},

@@ -11,22 +11,27 @@ from onnxweave.cost.gpus import Target
 from onnxweave.cost.launch import Time
 from onnxweave.cost.libraries import stream_time
 from onnxweave.forecast.operation import Operation, Tensor
+from onnxweave.kernels.instructions import instructions
 
 _LONGEST_OF_A_WARP = 1024  # A softmax keeps such a row in registers.
 _LONGEST_OF_A_BLOCK = 1024  # A longer sum is shared by several blocks, which need a counter.
+# Instructions for each element, counted as in our own kernels.
+_EXPONENTIAL = instructions("exp(a - b)")
+_SOFTMAX = _EXPONENTIAL + instructions("f16(larger(*(p + i), b) + c * d)")
 
 
 def softmax_time(x: Tensor, rows: int, length: int, target: Target) -> Time:
     moved = 2 * x.bytes_of(rows * length)
     if length <= _LONGEST_OF_A_WARP:
-        return stream_time(moved, target)
-    return _by_rows(moved, rows, 3, target)  # For the maximum, the sum and the result.
+        return stream_time(moved, target, instructions=rows * length * _SOFTMAX)
+    # The passes are for the maximum, the sum and the result. Two of them take the exponential.
+    return _by_rows(moved, rows, 3, target, rows * length * (_SOFTMAX + _EXPONENTIAL))
 
 
-def _by_rows(moved: int, rows: int, passes: int, target: Target) -> Time:
+def _by_rows(moved: int, rows: int, passes: int, target: Target, issued: int = 0) -> Time:
     """A block for each row, which matters only if they are too few to fill the GPU."""
     blocks = rows if rows < target.multiprocessors else None
-    return stream_time(moved, target, blocks=blocks, passes=passes)
+    return stream_time(moved, target, blocks=blocks, passes=passes, instructions=issued)
 
 
 def _softmax(op: Operation, target: Target) -> list[Time]:

@@ -19,6 +19,7 @@ _FUNCTIONS: Mapping[str, int] = {
     **dict.fromkeys(["sinh", "cosh", "asinh", "acosh", "atanh", "fmod", "integer_power"], 30),
     "sqrt": 8,
     "exp": 10,
+    "__expf": 3,
     "sigmoid": 18,
     "tanh": 18,
     "erf": 25,

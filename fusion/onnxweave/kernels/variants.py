@@ -18,7 +18,7 @@ from onnxweave.kernels.generate import Source, Style, generate
 from onnxweave.kernels.lower import lower_region, with_spreads
 from onnxweave.kernels.region import Region
 from onnxweave.kernels.spread import Regrouped
-from onnxweave.sizes import Size, less, product
+from onnxweave.sizes import Expr, Size, atoms, less, product
 
 # Tensors with fewer elements take 32-bit indices, with room for the threads past the last element.
 NARROW_LIMIT = 2**31 - 2**16
@@ -44,6 +44,8 @@ def variants(region: Region) -> list[list[Variant]]:
     assumed = [(_best(as_typical), best), (as_typical, Style(bits, WIDEST_ACCESS))]
     if region.typical and region.has_products:
         assumed.insert(1, (as_typical, Style(bits, WIDEST_ACCESS, may_be_thin=True)))
+    elif _has_scores(region):
+        assumed[1:] = [(a, Style(64, WIDEST_ACCESS)) for a in (divisible(as_typical), as_typical)]
     general = _launches(base, Style(32 if _is_narrow(region) == 1 else 64, 1))
     found = [[variant] for variant in general]
     # A launch that is typically empty is not worth the time that faster variants take to compile.
@@ -114,6 +116,15 @@ def _is_narrow(region: Region) -> Size:
     )
     counts = dict.fromkeys((*(tensor.count for tensor in region.tensors), *partial_sums))
     return product(less(count, NARROW_LIMIT) for count in counts)
+
+
+def _has_scores(region: Region) -> bool:
+    """Whether it is like attention's, whose rows take most of the time once they are long.
+
+    They outgrow 32 bits at lengths that people use.
+    """
+    found = (part.rows for part in region.parts if part.rows)
+    return any(isinstance(r.length, Expr) and len([*atoms(r.outer)]) > 1 for r in found)
 
 
 def _typical_bits(region: Region) -> int:

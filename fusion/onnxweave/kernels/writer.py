@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import ChainMap, defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -35,6 +36,8 @@ class Writer:
         self.known: ChainMap[Hashable, Any] = ChainMap()  # What the open scopes have computed.
         self.instructions: Size = 0  # Roughly what one thread executes.
         self._numbers = itertools.count()
+        self._varying: set[str] | None = None  # The names that change in the innermost loop.
+        self._hoisted: Size = 0  # Instructions that the compiler lifts out of that loop.
 
     def line(self, text: str, *, is_float: bool = False) -> None:
         self.instructions += instructions(text, is_float=is_float)
@@ -70,11 +73,25 @@ class Writer:
         """A name for the expression, which must have no side effect and read no variable."""
         if (kind, expression) not in self.known:
             self.known[kind, expression] = name = self.name()
+            before = self.instructions
             self.line(f"const {kind} {name} = {expression};", is_float=kind in _FLOATS)
+            if self._varying is not None and not self._is_invariant(kind, expression):
+                self._varying.add(name)
+            elif self._varying is not None:
+                self._hoisted, self.instructions = (
+                    self._hoisted + self.instructions - before,
+                    before,
+                )
         return str(self.known[kind, expression])
+
+    def _is_invariant(self, kind: str, expression: str) -> bool:
+        names = re.findall(r"\w+", expression)
+        return kind == self.index_type and (self._varying or set()).isdisjoint(names)
 
     def variable(self, kind: str, initial: str = "") -> str:
         name = self.name()
+        if self._varying is not None:
+            self._varying.add(name)
         self.line(f"{kind} {name}{' = ' + initial if initial else ''};")
         return name
 
@@ -92,8 +109,11 @@ class Writer:
         if unroll:
             self.line(f"#pragma unroll {unroll}")
         header = f"for ({self.index_type} {name} = {first}; {name} < {limit}; {name} += {stride})"
+        outer, self._varying, self._hoisted = (self._varying, self._hoisted), {name}, 0
         with self.repeated(sizes.ceil_div(bound, step)), self.scope(header):
             yield sizes.loop_index(name, bound)
+        self.instructions += self._hoisted
+        self._varying, self._hoisted = outer
 
     def host_value(self, size: Size, bits: int) -> str:
         if isinstance(size, int):

@@ -12,6 +12,7 @@ from onnxweave.kernels.loops import Apply, Count, Merge, Reduce, Value, compute
 
 _DIFFERENCE = "subtract({0}, {1})"
 _EXPONENTIAL = "exp({0})"
+_QUICK_EXPONENTIAL = "__expf({0})"  # Wrong by a few millionths, which no half type shows.
 _PRODUCTS = ("multiply({0}, {0})", "multiply({0}, {1})")
 
 # A chunk that is masked throughout has a peak of minus infinity, and NaN for its own sum.
@@ -25,8 +26,8 @@ def difference(x: Value, centre: Value) -> Value:
     return compute(_DIFFERENCE, x, centre)
 
 
-def exponential(x: Value, peak: Value) -> Value:
-    return compute(_EXPONENTIAL, difference(x, peak))
+def exponential(x: Value, peak: Value, may_be_quick: bool = False) -> Value:
+    return compute(_QUICK_EXPONENTIAL if may_be_quick else _EXPONENTIAL, difference(x, peak))
 
 
 def around(
@@ -47,7 +48,11 @@ def of_sum(term: Value) -> Merge | None:
         return None
     match inner.arguments:
         case x, Reduce(combine="larger") as peak if peak.body is x:
-            return around(peak, _RESCALED) if term.template == _EXPONENTIAL else None
+            return (
+                around(peak, _RESCALED)
+                if term.template in (_EXPONENTIAL, _QUICK_EXPONENTIAL)
+                else None
+            )
         case x, Apply(arguments=(Reduce() as total, Count() as count)) as mean if total.body is x:
             if term.template in _PRODUCTS:
                 return Merge(total, _RECENTRED, (mean, count), (mean,))

@@ -244,6 +244,7 @@ class Softmax(RowOperator):
             )
             logarithm = compute("log1p({0} + ({1} - 1))", rest, peaks)
             return compute("{0} - {1} - {2}", read(0, index), peak, logarithm)
-        total = self.total(merges.exponential(row, peak))
-        exponential = merges.exponential(read(0, index), peak)
+        is_half = self.dtype in dtypes.HALVES
+        total = self.total(merges.exponential(row, peak, is_half))
+        exponential = merges.exponential(read(0, index), peak, is_half)
         return compute("{0} * {1}", exponential, compute("1 / {0}", total))
