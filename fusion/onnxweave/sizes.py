@@ -10,39 +10,52 @@ from __future__ import annotations
 
 import hashlib
 import math
+import operator
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import TypeAlias
+from weakref import WeakValueDictionary
 
 Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 _NEVER_NEGATIVE = frozenset({"index", "equal", "less", "promised"})
+_ATOMS: WeakValueDictionary[tuple[str, tuple[Size, ...], str], Atom] = WeakValueDictionary()
+_LOCK = threading.Lock()
+_ORDER = operator.attrgetter("key")
+_REMEMBERED = 1 << 15  # Results of each operation. A model's layers repeat the same few.
 
 
 class Atom:
     """A symbol, a loop index, or one of `OPERATIONS` applied to sizes."""
 
-    __slots__ = ("args", "indices", "key", "name", "nonnegative", "op")
+    op: str
+    args: tuple[Size, ...]
+    name: str
+    nonnegative: bool
+    indices: frozenset[str]
+    key: bytes
 
-    def __init__(self, op: str, args: tuple[Size, ...] = (), name: str = "") -> None:
-        self.op, self.args, self.name = op, args, name
+    def __new__(cls, op: str, args: tuple[Size, ...] = (), name: str = "") -> Atom:
+        """Equal atoms are one object, so they compare in constant time however deep they are."""
+        if (atom := _ATOMS.get((op, args, name))) is not None:
+            return atom
+        atom = super().__new__(cls)
+        atom.op, atom.args, atom.name = op, args, name
         signs = map(is_nonnegative, args)
-        self.nonnegative: bool = op in _NEVER_NEGATIVE or (any if op == "max" else all)(signs)
-        self.indices: frozenset[str] = (
-            frozenset([name]) if op == "index" else frozenset().union(*map(indices, args))
-        )
-        # A digest compares in constant time however deep the atom is, and sorts alike in every
-        # process, which keeps generated code reproducible.
+        atom.nonnegative = op in _NEVER_NEGATIVE or (any if op == "max" else all)(signs)
+        inner = frozenset[str]().union(*map(indices, args))
+        atom.indices = frozenset([name]) if op == "index" else inner
+        # A digest sorts alike in every process, which keeps generated code reproducible.
         spelled = repr((op, name, [_key(arg) for arg in args])).encode()
-        self.key: bytes = hashlib.blake2b(spelled, digest_size=16).digest()
+        atom.key = hashlib.blake2b(spelled, digest_size=16).digest()
+        with _LOCK:
+            return _ATOMS.setdefault((op, args, name), atom)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
+    def __reduce__(self) -> tuple[type[Atom], tuple[object, ...]]:
+        return Atom, (self.op, self.args, self.name)
 
     def __repr__(self) -> str:
         return self.name or f"{self.op}({', '.join(map(repr, self.args))})"
@@ -67,10 +80,10 @@ class Expr:
         return " + ".join("*".join(map(repr, factors)) for factors in products)
 
     def __add__(self, other: Size) -> Size:
-        return from_terms((*self.terms, *terms(other)))
+        return _sum(self, other) if other != 0 else self
 
     def __mul__(self, other: Size) -> Size:
-        return from_terms((m + n, c * d) for m, c in self.terms for n, d in terms(other))
+        return _product(self, other) if other != 1 else self
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -131,12 +144,22 @@ def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
     return (((), size),) if size else ()
 
 
+@lru_cache(_REMEMBERED, typed=True)
+def _sum(a: Expr, b: Size) -> Size:
+    return from_terms((*a.terms, *terms(b)))
+
+
+@lru_cache(_REMEMBERED, typed=True)
+def _product(a: Expr, b: Size) -> Size:
+    return from_terms((m + n, c * d) for m, c in a.terms for n, d in terms(b))
+
+
 def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Size:
     sums: dict[Monomial, int] = {}
     for monomial, coefficient in parts:
-        ordered = tuple(sorted(monomial, key=lambda atom: atom.key))
+        ordered = tuple(sorted(monomial, key=_ORDER))
         sums[ordered] = sums.get(ordered, 0) + coefficient
-    kept = sorted(((m, c) for m, c in sums.items() if c), key=lambda t: [a.key for a in t[0]])
+    kept = sorted(((m, c) for m, c in sums.items() if c), key=lambda t: [*map(_ORDER, t[0])])
     return Expr(tuple(kept)) if any(monomial for monomial, _ in kept) else sums.get((), 0)
 
 
@@ -204,6 +227,7 @@ def _split_multiples(size: Size, divisor: Size) -> tuple[Size, Size]:
     return (whole, rest) if is_nonnegative(rest) else (0, size)
 
 
+@lru_cache(_REMEMBERED, typed=True)
 def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     if divisor == 0:
         return 0, size
@@ -229,6 +253,7 @@ def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     return whole + _call("div", rest, divisor), _call("mod", rest, divisor)
 
 
+@lru_cache(_REMEMBERED, typed=True)
 def _upper_bound(size: Size) -> Size:
     """Of a polynomial without negative terms."""
 
@@ -243,6 +268,7 @@ def _upper_bound(size: Size) -> Size:
     return map_atoms(size, largest)
 
 
+@lru_cache(_REMEMBERED, typed=True)
 def expand_remainders(size: Size) -> Size:
     """With `x % d` written as `x - d * (x // d)`, so that an index taken apart closes up again."""
 
@@ -284,6 +310,7 @@ def equal(a: Size, b: Size) -> Size:
     return _call("equal", *sorted((a, b), key=_key))
 
 
+@lru_cache(_REMEMBERED, typed=True)
 def less(a: Size, b: Size) -> Size:
     if is_nonnegative(b - a - 1) or (is_nonnegative(a) and is_nonnegative(b - _upper_bound(a) - 1)):
         return 1
@@ -371,6 +398,7 @@ _SIMPLIFIERS: Mapping[str, Callable[..., Size]] = {
 }
 
 
+@lru_cache(_REMEMBERED, typed=True)
 def apply(op: str, *args: Size) -> Size:
     if op in OPERATIONS and all(isinstance(arg, int) for arg in args):
         return OPERATIONS[op](*args)
@@ -381,14 +409,16 @@ def map_atoms(size: Size, replace: Callable[[Atom], Size]) -> Size:
     """`size` with each of the polynomial's own atoms replaced."""
     if isinstance(size, int):
         return size
-    if atom := as_atom(size):
-        return replace(atom)
-    products = (product(map(replace, monomial)) * c for monomial, c in size.terms)
-    return from_terms(term for part in products for term in terms(part))
+    return sum(product(map(replace, monomial)) * c for monomial, c in size.terms)
 
 
 def substitute(size: Size, values: Mapping[Expr, Size]) -> Size:
     """`size` with the atoms in `values` replaced at any depth, and simplified."""
+    return substitution(values)(size)
+
+
+def substitution(values: Mapping[Expr, Size]) -> Callable[[Size], Size]:
+    """The same for many sizes, which then share the work."""
     done: dict[Atom, Size] = {}
 
     def replace(atom: Atom) -> Size:
@@ -399,7 +429,7 @@ def substitute(size: Size, values: Mapping[Expr, Size]) -> Size:
                 done[atom] = apply(atom.op, *(map_atoms(arg, replace) for arg in atom.args))
         return done[atom]
 
-    return map_atoms(size, replace)
+    return lambda size: map_atoms(size, replace)
 
 
 def evaluate(size: Size, values: Mapping[Expr, int]) -> int:

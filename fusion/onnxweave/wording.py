@@ -12,7 +12,7 @@ def counted(number: int, noun: str) -> str:
 def duration(microseconds: float) -> str:
     if abs(microseconds) < 1:
         return f"{microseconds:.2g} us"
-    return f"{microseconds:.1f} us" if microseconds < 100 else f"{microseconds / 1000:.3f} ms"
+    return f"{microseconds:.1f} us" if abs(microseconds) < 100 else f"{microseconds / 1000:.3f} ms"
 
 
 def tally(operators: Iterable[str], most: int = 10) -> str:

@@ -87,9 +87,9 @@ def test_random_operators_are_neither_merged_nor_fused(tmp_path):
 
 
 def test_a_model_with_nothing_to_fuse_comes_back_working(tmp_path):
-    model = parse("g (float[N,4] x) => (float[N,4] y) { y = MatMul(x, w) }", w=normal(4, 4))
+    model = parse("g (float[N,512] x) => (float[N,64] y) { y = MatMul(x, w) }", w=normal(512, 64))
     fused = fuse(model, tmp_path, dims={"N": 64})
-    fused.check(x=normal(3, 4))
+    fused.check(x=normal(3, 512))
     assert fused.groups == [] and "Nothing to fuse" in fused.report["summary"]
     assert "cuBLAS" in fused.reasons["y"]
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -25,7 +26,7 @@ from onnxweave.runtime.plan import (
     Scalar,
     Tensor,
 )
-from onnxweave.sizes import Size
+from onnxweave.sizes import Expr, Size
 
 
 def launch_plan(call: Call, kernels: Sequence[Kernels]) -> LaunchPlan:
@@ -37,6 +38,12 @@ def launch_plan(call: Call, kernels: Sequence[Kernels]) -> LaunchPlan:
         branches=tuple(_BranchWriter(call, branch).write(upcoming) for branch in call.branches),
         checks=tuple(Check(*item) for item in call.checks.items()),
     )
+
+
+@functools.lru_cache(256)
+def _binding(symbols: tuple[tuple[Expr, Size], ...]) -> Callable[[Size], Size]:
+    """A model's layers bind the same sizes in the same way."""
+    return functools.lru_cache(4096)(sizes.substitution(dict(symbols)))
 
 
 def _tensor(call: Call, value: ir.Value) -> Tensor:
@@ -82,11 +89,7 @@ class _BranchWriter:
         return Invoke(step.op_type, step.domain, version, step.attributes, inputs, outputs)
 
     def _launches(self, site: Site, kernels: Kernels) -> list[tuple[Launch, ...] | Invoke]:
-        symbols = {symbol: self._call.bind(size) for symbol, size in site.sizes.items()}
-
-        def bound(size: Size) -> Size:
-            return sizes.substitute(size, symbols)
-
+        bound = _binding(tuple((own, self._call.bind(size)) for own, size in site.sizes.items()))
         region = site.region
         values = (*enumerate(site.inputs), *zip(region.outputs, site.outputs, strict=True))
         pointers = {tensor: self._buffer(value) for tensor, value in values}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from onnx_ir import DataType
 
@@ -22,7 +23,7 @@ class TensorType:
     dtype: DataType
     shape: Shape
 
-    @property
+    @cached_property
     def count(self) -> Size:
         return product(self.shape)
 

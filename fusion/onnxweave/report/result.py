@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.build.compiled import BuiltCall
-from onnxweave.forecast.step import with_main_nodes
+from onnxweave.forecast.operators import node_steps
+from onnxweave.forecast.step import microseconds, with_main_nodes
 from onnxweave.forecast.timeline import Forecast, Step
 from onnxweave.kernels.operators import PRODUCTS
 from onnxweave.measure.measurements import Measurements
@@ -26,6 +27,10 @@ SIMPLIFY = "simplify"  # It is credited with whatever no group and no pass is.
 class Saving:
     launches: int = 0
     microseconds: float = 0
+
+    def add(self, sign: int, steps: Sequence[Step]) -> None:
+        self.launches += sign * sum(not step.on_cpu for step in steps)
+        self.microseconds += sign * microseconds(steps)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,14 @@ class Result:
         savings: dict[str, Saving] = defaultdict(Saving)
         for sign, steps in zip((1, -1), self.steps, strict=True):
             for name, step in with_main_nodes(steps, products):
-                saving = savings[owners.get(name, SIMPLIFY)]
-                saving.launches += sign * (not step.on_cpu)
-                saving.microseconds += sign * step.time.microseconds
+                savings[owners.get(name, SIMPLIFY)].add(sign, [step])
+        # A product that a pass made is charged to it at ORT's price, even if a call computes it.
+        made = {name: r.source.name for r in rewrites for name in r.touched}
+        originals = {name for step in self.steps[0] for name in step.nodes}
+        for call, node in ((each, node) for each in self.calls for node in each.nodes):
+            if node.name in products and node.name in made and node.name not in originals:
+                case = self.prepared.facts.typical
+                steps = node_steps(node, self.prepared.facts, case, self.policy.targets[0])
+                savings[call.name].add(1, steps)
+                savings[made[str(node.name)]].add(-1, steps)
         return savings
