@@ -22,6 +22,7 @@ from benchmarks.gpu_checks.matrix_shapes import OF_MODELS, Case, across_waves
 from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2, Finding, Outcome, Parts, Timing
 from benchmarks.gpu_checks.target import Target
 from onnxweave.build import kernels as build
+from onnxweave.build.sharing import typical_variants
 from onnxweave.cost import gpus
 from onnxweave.cost.launch import Time, launch_time
 from onnxweave.cost.libraries import convolution_time, product_time
@@ -232,7 +233,7 @@ class Contest:
                 functools.partial(bind, variant), functools.partial(launch_time, [work]), work
             )
 
-        return [step(variant) for variant in build.typical_variants(site)]
+        return [step(variant) for variant in typical_variants(site)]
 
 
 def _prediction(form: Form, case: Case, gpu: gpus.Target) -> dict[str, Any]:

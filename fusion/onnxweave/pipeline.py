@@ -11,8 +11,9 @@ from typing import Any
 
 import onnx
 
-from onnxweave.build.compiled import compile_plan, outlined
+from onnxweave.build.compiled import compile_plan, outline_plan
 from onnxweave.build.inject import inject
+from onnxweave.build.sharing import Weaving
 from onnxweave.cuda.driver import again_without_a_failing_gpu, gpu_obstacle, usable_gpu
 from onnxweave.dump import Dump
 from onnxweave.errors import Error, Unsupported
@@ -163,10 +164,10 @@ def _settle(job: _Job, measurements: Measurements, tuner: Tuner | None, builds: 
                     found = tuner.measure(plan, prepared.proto, feeds, stage)
                 rejections, policy = Rejections.joined([rejections, found]), job.policy
                 continue
-            calls, checks = list(map(outlined, plan.calls)), GroupChecks()
+            weaving = _weaving(job, plan, measurements)
+            made = compile_plan(plan, weaving, stage) if builds else outline_plan(plan, weaving)
+            calls, found, checks = made.calls, made.rejections, GroupChecks()
             if builds:
-                compiled = compile_plan(plan, job.options, _weaving_arch(job, measurements), stage)
-                calls, found = list(compiled.calls), compiled.rejections
                 dump.build(calls)
         if not found:
             with stage("plan"):
@@ -249,10 +250,13 @@ def _losing_plan(
     )
 
 
-def _weaving_arch(job: _Job, measurements: Measurements) -> str | None:
+def _weaving(job: _Job, plan: Plan, measurements: Measurements) -> Weaving:
     """What was measured on a GPU was woven for it."""
-    gpu, wanted = measurements.gpu, job.options.architectures
-    return gpu.arch if gpu and gpu.arch in wanted else wanted[0] if len(wanted) == 1 else None
+    options, policy = job.options, job.policy
+    gpu, wanted = measurements.gpu, options.architectures
+    arch = gpu.arch if gpu and gpu.arch in wanted else wanted[0] if len(wanted) == 1 else None
+    targets, others = policy.targets, policy.cases[1:]
+    return Weaving(plan.facts, options.strategy, wanted, arch, targets, others, options.preemptible)
 
 
 @again_without_a_failing_gpu

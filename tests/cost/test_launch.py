@@ -69,6 +69,16 @@ def test_weaving_overlaps_waits_that_a_sequence_adds_up():
     assert weave < 0.6 * partition and sequential == pytest.approx(partition)
 
 
+def test_a_partition_hides_loads_behind_arithmetic_only_within_one_wave():
+    def times(blocks):
+        loading = streaming(blocks * 8192)
+        computing = replace(loading, bytes=0, operations=blocks * 10**5)
+        return [time(loading, computing, strategy=s) for s in ("partition", "split")]
+
+    (few, few_split), (many, many_split) = times(132), times(132 * 16)
+    assert few == pytest.approx(few_split) and many > 1.3 * many_split
+
+
 def test_empty_tensors_take_no_time():
     nothing = Work(Unit.HALF, 0, 256, 0, 0, 0)
     assert time(nothing) == 0

@@ -4,25 +4,35 @@ from dataclasses import replace
 
 import pytest
 
+from onnxweave.cost.gpus import target_named
+from onnxweave.cost.work import Unit, Work
 from onnxweave.cuda.assemble import assemble
 from onnxweave.cuda.sass import load_waits
 from onnxweave.cuda.targets import ARCHITECTURES
 from onnxweave.sizes import symbol
 from onnxweave.weaver import fuse
 from onnxweave.weaver.machines import MACHINES, registers_at
+from onnxweave.weaver.ranking import Demand
 from tests.weaver.helpers import OWN_WORD, assert_same_bits, member, written
 
-N, M, LARGE = symbol("n"), symbol("m"), 100_000
+N, LARGE = symbol("n"), 100_000
+
+
+def chasing(blocks, shared_bytes=0):
+    """It moves few bytes, and waits for them three times in a row."""
+    step = "shr.u32 %r1, %r1, 4; cvt.u64.u32 %rd1, %r1; add.u64 %x, %x, %rd1;"
+    body = OWN_WORD + f"{step} ld.global.u8 %r1, [%x];" * 2 + "st.global.u32 [%y], %r1;"
+    return replace(written(body, grid=(blocks, 1, 1), block=(256, 1, 1)), shared_bytes=shared_bytes)
 
 
 @pytest.mark.parametrize(
     ("members", "strategy", "reason"),
     [
-        ([("guarded", LARGE), ("table", LARGE)], "weave", "1 load wait in a row"),
-        ([("guarded", N)] * 3, "weave", "less time (at worst"),
-        ([("guarded", 3), ("table", 3)], "partition", "no clear gain"),
-        ([("guarded", LARGE), ("table", 3)], "partition", "no clear gain"),
-        ([("guarded", N), ("table", M)], "partition", "differ widely in size"),
+        ([("transcendental", LARGE), ("guarded", LARGE)], "weave", "less time than a partition"),
+        ([("guarded", LARGE), ("table", LARGE)], "partition", "no clear gain"),
+        ([("transcendental", 3), ("guarded", 3)], "partition", "no clear gain"),
+        ([("transcendental", LARGE), ("guarded", 3)], "partition", "no clear gain"),
+        ([("transcendental", N), ("guarded", N)], "partition", "are not known"),
         ([("transcendental", LARGE)] * 4, "partition", "no clear gain"),
     ],
 )
@@ -32,16 +42,26 @@ def test_auto_says_why(members, strategy, reason):
     assert reason in fused.reason
 
 
-@pytest.mark.parametrize(("shared_bytes", "is_woven"), [(20_000, True), (24_000, False)])
+@pytest.mark.parametrize(("shared_bytes", "is_woven"), [(16_000, True), (17_000, False)])
 def test_auto_adds_up_no_more_shared_memory_than_every_gpu_has(shared_bytes, is_woven):
-    fused = fuse([member("guarded", (LARGE,), (1024,), shared_bytes)] * 3, arch="sm_90")
-    assert (fused.strategy == "weave") == is_woven
+    fused = fuse([chasing(LARGE, shared_bytes)] * 3, arch="sm_90")
+    assert (fused.strategy == "weave") == is_woven, fused.reason
 
 
 def test_the_machine_code_can_overrule_the_estimate(monkeypatch):
-    monkeypatch.setattr("onnxweave.cuda.sass.load_waits", lambda *_: 4)
-    members = [member(name, (LARGE + 1,), (256,)) for name in ("guarded", "table")]
-    assert fuse(members, arch="sm_90").strategy != "weave"
+    assert "3 load waits in a row" in fuse([chasing(LARGE)] * 2, arch="sm_90").reason
+    monkeypatch.setattr("onnxweave.cuda.sass.load_waits", lambda *_: 6)
+    assert fuse([chasing(LARGE + 1)] * 2, arch="sm_90").strategy != "weave"
+
+
+def test_known_work_goes_before_the_ptx_and_no_other_size_may_lose():
+    members = [member("guarded", (N,), (256,))] * 2
+    waiting = Work(Unit.FP32, LARGE, 256, 0, 0, 20, registers=16)
+    few = Work(Unit.FP32, 2, 256, 10**6, 0, 1)
+    demand = Demand((target_named("H100"),), ((waiting, waiting),))
+    assert fuse(members, demand=demand).strategy == "weave"
+    refused = fuse(members, demand=replace(demand, others=((few, few),)))
+    assert refused.strategy == "partition" and "at worst" in refused.reason
 
 
 def test_auto_takes_another_way_when_a_partition_cannot_be_launched():

@@ -7,20 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from onnxweave.build.preemption import Form, preemptible_form
+from onnxweave.build.sharing import Sharing, Weaving, check_shared_memory, sharings
 from onnxweave.cuda.assemble import Cubin, assemble
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.kernels.generate import ENTRY, Source
 from onnxweave.kernels.variants import Variant
-from onnxweave.options import STRATEGIES
 from onnxweave.planner.regions import Site
-from onnxweave.planner.times import variant_taken
 from onnxweave.runtime.format import pack_code
-from onnxweave.sizes import Evaluator
 from onnxweave.weaver import Fused, Member, combine, fuse
-
-# The weaver's two entries in a site's setting.
-STRATEGY = "strategy"  # A place in `STRATEGIES`.
-REGISTERS = "max_registers"  # 0 leaves it to the weaver.
 
 
 @dataclass(frozen=True)
@@ -45,43 +39,60 @@ def member(source: Source) -> Member:
     return Member(ptx, ENTRY, (source.blocks, 1, 1), (source.threads, 1, 1))
 
 
-def typical_variants(site: Site) -> list[Variant]:
-    size = Evaluator(site.region.typical)
-    return [variant_taken(variants, size) or variants[-1] for variants in site.launches]
-
-
-def outline(sites: Sequence[Site]) -> Code:
+def outline(sites: Sequence[Site], weaving: Weaving) -> Code:
     """Without compiling anything, which is enough to estimate a time."""
-
-    def woven(variant: Variant) -> Woven:
-        blocks, threads = zip(*((s.blocks, s.threads) for s in variant.sources), strict=True)
-        strategy = "partition" if len(blocks) > 1 else "single"
-        grid, block = (sum(blocks), 1, 1), (max(threads), 1, 1)
-        return Woven(variant, Fused("", ENTRY, grid, block, 0, (), strategy, ""))
-
-    return Code([[list(map(woven, each)) for each in site.launches] for site in sites], (), b"\0")
+    kernels = [
+        [list(map(_outlined, launch)) for launch in sharings(site, weaving)] for site in sites
+    ]
+    return Code(kernels, (), b"\0")
 
 
-def weave(
-    sites: Sequence[Site], strategy: str, arch: str | None, is_preemptible: bool = False
-) -> list[Kernels]:
-    names = (f"onnxweave_fused_v{number}" for number in itertools.count())
+def _outlined(sharing: Sharing) -> Woven:
+    """Machine code may overrule what `auto` expects, so only a partition is promised."""
+    variant, strategy = sharing.variant, sharing.strategy
+    reason = sharing.reason or "That strategy was asked for."
+    if len(variant.sources) == 1:
+        strategy, reason = "single", "The kernel has no partner."
+    elif demand := sharing.demand:
+        verdict = "optimize may do better" if demand.winners() else "There is no clear gain"
+        strategy, reason = "partition", f"{verdict}: {demand.outlook()}."
+    blocks, threads = zip(*((s.blocks, s.threads) for s in variant.sources), strict=True)
+    grid, block = (sum(blocks), 1, 1), (max(threads), 1, 1)
+    return Woven(variant, Fused("", ENTRY, grid, block, 0, (), strategy, reason))
 
-    def woven(site: Site, variant: Variant, is_typical: bool, is_first: bool) -> Woven:
-        setting = site.setting if is_typical else {}  # It holds only where it was measured.
-        measured = dict(enumerate(STRATEGIES)).get(setting.get(STRATEGY) or -1)
-        members, cap = list(map(member, variant.sources)), setting.get(REGISTERS) or None
-        fused = fuse(members, measured or strategy, next(names), arch, max_registers=cap)
-        if measured and len(members) > 1:
-            fused = replace(fused, reason="It was the fastest of the strategies that were timed.")
-        form = preemptible_form(fused, site.region, is_first, arch) if is_preemptible else None
-        return Woven(variant, fused, form)
 
-    def launches(site: Site) -> Iterator[list[Woven]]:
-        for step, typical in enumerate(typical_variants(site)):
-            yield [woven(site, v, v is typical, not step) for v in site.launches[step]]
+def weave(sites: Sequence[Site], weaving: Weaving) -> list[Kernels]:
+    names, arch = (f"onnxweave_fused_v{number}" for number in itertools.count()), weaving.arch
 
-    return [list(launches(site)) for site in sites]
+    def fused_by(sharing: Sharing) -> Fused:
+        members, cap = list(map(member, sharing.variant.sources)), sharing.register_cap
+        made = fuse(
+            members, sharing.strategy, next(names), arch, max_registers=cap, demand=sharing.demand
+        )
+        assert isinstance(made.shared_bytes, int)
+        check_shared_memory(made.strategy, made.shared_bytes, weaving.architectures)
+        return replace(made, reason=sharing.reason or made.reason)
+
+    def forms(sharing: Sharing) -> Iterator[tuple[Variant, Fused]]:
+        made = fused_by(sharing)
+        if made.strategy != "partition" and sharing.large and sharing.large != sharing.variant:
+            yield sharing.large, made
+            made = fused_by(replace(sharing, strategy="partition"))
+        yield sharing.variant, made
+
+    def woven(site: Site, variant: Variant, made: Fused) -> Woven:
+        if not weaving.is_preemptible:
+            return Woven(variant, made)
+        works = [source.work for source in variant.sources]
+        return Woven(variant, made, preemptible_form(made, works, site.region.at_typical, arch))
+
+    return [
+        [
+            [woven(site, *form) for sharing in launch for form in forms(sharing)]
+            for launch in sharings(site, weaving)
+        ]
+        for site in sites
+    ]
 
 
 def assemble_all(kernels: Sequence[Kernels], architectures: Sequence[str]) -> Code:

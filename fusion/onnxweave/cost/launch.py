@@ -16,6 +16,8 @@ _PORT_BYTES = 48  # In a cycle, between L2 and one multiprocessor.
 _SHARED_BYTES = 128  # In a cycle, to or from a multiprocessor's shared memory.
 _THREAD_BYTES = 128  # The most that a thread has in flight, unless it copies to shared memory.
 _COMMON_REGISTERS = 8  # Those that woven members need only once.
+# Up to here, members that run in sequence keep their shared memory apart, which saves a barrier.
+MAX_SEPARATE_BYTES = 16 * 1024
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,14 @@ class Time:
     microseconds: float
     floor: float  # The hardware's limit for this work.
     bound: str  # "launch", "memory", "arithmetic" or "latency".
+
+
+class Footprint(NamedTuple):
+    """Of a block that several members share."""
+
+    threads: int
+    registers: int
+    shared_bytes: int
 
 
 class _Blocks(NamedTuple):
@@ -35,9 +45,26 @@ class _Blocks(NamedTuple):
     latency: float  # Its place on the multiprocessor.
 
 
-def launch_time(members: Sequence[Work], target: Target, strategy: str = "partition") -> Time:
-    """For concrete `members`, which share the launch by `strategy`. With no blocks it is free."""
-    return _launch_time(tuple(work for work in members if work.blocks), target, strategy)
+def launch_time(
+    members: Sequence[Work], target: Target, strategy: str = "partition", registers: int = 0
+) -> Time:
+    """For concrete `members`, which share the launch by `strategy`. With no blocks it is free.
+
+    `registers` are those of a thread, if the machine code has shown them.
+    """
+    return _launch_time(tuple(work for work in members if work.blocks), target, strategy, registers)
+
+
+def footprint(members: Sequence[Any], strategy: str) -> Footprint:
+    threads = (sum if strategy == "split" else max)(work.threads for work in members)
+    shared = sum(work.shared_bytes for work in members)
+    if strategy == "partition" or (strategy == "sequential" and shared > MAX_SEPARATE_BYTES):
+        shared = max(work.shared_bytes for work in members)
+    registers = max(work.registers for work in members)
+    if strategy == "weave":
+        own = sum(work.registers - _COMMON_REGISTERS for work in members)
+        registers = max(registers, own + _COMMON_REGISTERS)
+    return Footprint(threads, registers, shared)
 
 
 def floor_time(moved: float, weights: float, operations: float, unit: Unit, gpu: Target) -> float:
@@ -47,7 +74,7 @@ def floor_time(moved: float, weights: float, operations: float, unit: Unit, gpu:
 
 
 @functools.lru_cache(1 << 14)
-def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str) -> Time:
+def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str, registers: int) -> Time:
     if not members:
         return Time(0, 0, "launch")
     strategy = "partition" if len(members) == 1 or strategy == "single" else strategy
@@ -60,7 +87,9 @@ def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str) -> Time:
         stretches = list(_shared_blocks(each, strategy))
 
     count = gpu.multiprocessors
-    places = count * _resident(members, strategy, gpu)
+    block = footprint(members, strategy)
+    resident = gpu.chip.resident(block.threads, registers or block.registers, block.shared_bytes)
+    places = count * resident
     memory = max(
         sum(s.number * s.memory for s in stretches),
         _busiest([(s.port, s.number) for s in stretches], count),
@@ -69,8 +98,12 @@ def _launch_time(members: tuple[Any, ...], gpu: Target, strategy: str) -> Time:
     latency = _busiest([(s.latency, s.number) for s in stretches], places)
     # Stretches that fill the GPU take turns, so one's arithmetic does not hide another's loads.
     in_turn = sum(s.number * max(s.memory, s.arithmetic / count) for s in stretches)
-    lead = max(_waiting(work, work.lead_trips, misses[work], gpu) for work in members)
-    busy = max(lead + max(memory, arithmetic, in_turn), latency)
+    past_one_wave = min(max(sum(s.number for s in stretches) / places - 1, 0), 1)
+    bulk = max(memory, arithmetic)
+    bulk += past_one_wave * max(in_turn - bulk, 0)
+    leads = [_waiting(work, work.lead_trips, misses[work], gpu) for work in members]
+    lead = sum(leads) if strategy == "sequential" else max(leads)
+    busy = max(lead + bulk, latency)
 
     limits = {"launch": gpu.reach.launch, "memory": memory, "arithmetic": arithmetic}
     limits["latency"] = max(latency, lead)
@@ -128,16 +161,6 @@ def _shared_blocks(members: Sequence[_Blocks], strategy: str) -> Iterator[_Block
             sum(member.arithmetic for member in issuing),
             sum(waits) if strategy == "sequential" else max(waits),
         )
-
-
-def _resident(members: Sequence[Any], strategy: str, gpu: Target) -> int:
-    threads = (sum if strategy == "split" else max)(work.threads for work in members)
-    shared = (max if strategy == "partition" else sum)(work.shared_bytes for work in members)
-    registers = max(work.registers for work in members)
-    if strategy == "weave":
-        own = sum(work.registers - _COMMON_REGISTERS for work in members)
-        registers = max(registers, own + _COMMON_REGISTERS)
-    return gpu.chip.resident(threads, registers, shared)
 
 
 def _busiest(jobs: Sequence[tuple[float, int]], servers: int) -> float:

@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
-from onnxweave.build.kernels import REGISTERS, STRATEGY
+from onnxweave.build.sharing import REGISTERS, STRATEGY
 from onnxweave.cuda.driver import Gpu
 from onnxweave.kernels.choices import Choice
 from onnxweave.kernels.region import Region

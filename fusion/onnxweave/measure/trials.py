@@ -114,7 +114,9 @@ def trials_of(
     workspace: Workspace,
 ) -> Iterator[Trial]:
     """With the inputs that each gets from `feeds`, or else with generated ones."""
-    calls = [outlined(call_of(str(n), scheduled(site, {}), facts)) for n, site in enumerate(sites)]
+    calls = [
+        outlined(call_of(str(n), scheduled(site, {}), facts), facts) for n, site in enumerate(sites)
+    ]
     real: dict[str, list[Any]] = {}
     if feeds is not None:
         with suppress(RunFailed):

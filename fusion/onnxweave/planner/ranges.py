@@ -37,7 +37,7 @@ def varying_sizes(site: Site) -> list[Size]:
 def winning_ranges(site: Site, facts: Facts, wins: Callable[[Case], bool]) -> Ranges:
     """They start at the typical sizes, and grow while no size that is tried within them loses."""
     varying, wins = varying_sizes(site), functools.cache(wins)
-    probes = [(list(map(site.evaluator(case), varying)), case) for case in _probes(site, facts)]
+    probes = [(list(map(site.evaluator(case), varying)), case) for case in probes_of(site, facts)]
     ranges = [(size, size) for size in map(site.region.at_typical, varying)]
 
     def grow(axis: int, ends: Sequence[int]) -> None:
@@ -84,7 +84,7 @@ def near_typical(site: Site) -> Site:
     return replace(site, launches=launches)
 
 
-def _probes(site: Site, facts: Facts) -> Iterator[Case]:
+def probes_of(site: Site, facts: Facts) -> Iterator[Case]:
     """Symbols with one name in the model change together."""
     axes: dict[object, list[Expr]] = defaultdict(list)
     for symbol in dict.fromkeys(s for size in site.sizes.values() for s in sizes.symbols_in(size)):

@@ -10,12 +10,12 @@ import onnx
 
 from onnxweave.analysis.dependences import all_nodes, operator_name, subgraphs, values_read
 from onnxweave.build.compiled import BuiltCall
-from onnxweave.build.kernels import Woven, typical_variants
+from onnxweave.build.kernels import Woven
+from onnxweave.build.sharing import works_at
 from onnxweave.cost.launch import launch_time
 from onnxweave.cuda.assemble import Cubin
 from onnxweave.cuda.nvrtc import nvrtc_version
 from onnxweave.measure.measurer import ModelTiming
-from onnxweave.options import STRATEGIES, Options
 from onnxweave.planner.policy import REJECTED
 from onnxweave.report.latency import latency_report
 from onnxweave.report.products import matmul_report
@@ -36,8 +36,10 @@ from onnxweave.report.schema import (
 )
 from onnxweave.report.tuning import tuning_report
 from onnxweave.runtime.ort import ort
+from onnxweave.sizes import Evaluator
 from onnxweave.verification.records import Verification
 from onnxweave.version import __version__
+from onnxweave.weaver.ranking import rivals
 from onnxweave.wording import counted
 
 _KEPT = "The fused model was not faster than the original, so the output is the original."
@@ -55,7 +57,7 @@ def compose(
         result = _as_original(result)
     prepared, skipped, shown = result.prepared, result.plan.skipped, dict[str, int]()
     left = {node: skipped[node] for node in all_nodes(prepared.graph) if node in skipped}
-    groups, kernels = [_group(call, result, options) for call in result.calls], list[Kernel]()
+    groups, kernels = [_group(call, result) for call in result.calls], list[Kernel]()
     for group, call in zip(groups, result.calls, strict=True):
         if call.code.cubins:
             best = _best(call).fused
@@ -144,17 +146,15 @@ def _summary(result: Result) -> str:
     return "Nothing to fuse: no two nodes can share a launch. The report gives each node's reason."
 
 
-def _group(call: BuiltCall, result: Result, options: Options) -> Group:
-    """As planned. Building it settles the strategy."""
-    site, saving = call.sites[0], result.savings[call.name]
-    is_single = len(site.members) == 1
-    size = site.evaluator(result.plan.facts.typical)
-    works = [source.work.map_sizes(size) for source in _best(call).variant.sources]
-    target, strategies = result.policy.targets[0], () if is_single else STRATEGIES[1:]
+def _group(call: BuiltCall, result: Result) -> Group:
+    site, saving, best = call.sites[0], result.savings[call.name], _best(call)
+    works = works_at(best.variant, Evaluator(site.region.typical))
+    strategies = ("partition", *rivals(works), best.fused.strategy) if len(works) > 1 else ()
+    target = result.policy.targets[0]
     return Group(
         name=call.name,
-        strategy="single" if is_single else options.strategy,
-        reason="one kernel computes all of it" if is_single else "its kernels are independent",
+        strategy=best.fused.strategy,
+        reason=best.fused.reason,
         nodes=[str(node.name) for node in call.nodes],
         operators=[operator_name(node) for node in call.nodes],
         members=[[str(node.name) for node in member] for member in site.members],
@@ -170,14 +170,12 @@ def _group(call: BuiltCall, result: Result, options: Options) -> Group:
 
 def _best(call: BuiltCall) -> Woven:
     """The kernel that gives the results at the sizes that it is made for."""
-    typical = typical_variants(call.sites[0])[-1]
-    kernels = call.code.kernels[0][-1]
-    return kernels[call.sites[0].launches[-1].index(typical)]
+    size, kernels = Evaluator(call.sites[0].region.typical), call.code.kernels[0][-1]
+    return next((kernel for kernel in kernels if size(kernel.variant.condition)), kernels[-1])
 
 
 def _add_code(group: Group, call: BuiltCall, place: int) -> None:
-    best = _best(call).fused
-    group["strategy"], group["reason"], group["kernel"] = best.strategy, best.reason, place
+    best, group["kernel"] = _best(call).fused, place
     group["resources"] = {cubin.arch: _resources(cubin, best.entry) for cubin in call.code.cubins}
     forms = (kernel.preemptible for variants in call.code.kernels[0] for kernel in variants)
     if form := next(filter(None, forms), None):

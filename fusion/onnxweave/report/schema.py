@@ -86,7 +86,7 @@ class Group(TypedDict):
     members: list[list[str]]  # The nodes of each independent kernel.
     launches_saved: int
     saved_us: float
-    strategy_us: dict[str, float]  # The estimated time under each. Empty for a single kernel.
+    strategy_us: dict[str, float]  # Estimated, for each that could apply. Empty for one kernel.
     has_library_branch: bool  # Whether ORT's own operators take over at other sizes.
     kernel: int | None  # Its place in the report's `kernels`; None from `analyze`.
     resources: dict[str, Resources]  # By architecture; empty from `analyze`.

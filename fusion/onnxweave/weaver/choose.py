@@ -1,143 +1,88 @@
 """What `auto` chooses.
 
-`partition` changes the least, so it wins unless the cost model expects a clear gain from another
-strategy and no loss, whatever the unknown sizes and trip counts are. That strategy is then
-assembled, and must still win with its real registers and the load waits in its machine code.
+`partition` changes the least, so it wins unless the model of time expects a clear gain from another
+strategy. That strategy is then assembled, and must still win with what its code shows.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from statistics import mean
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
-from onnxweave import sizes
 from onnxweave.cuda import sass
 from onnxweave.cuda.assemble import assemble
 from onnxweave.errors import Error, Unsupported
-from onnxweave.kernel import MAX_BLOCK_THREADS
-from onnxweave.sizes import Size
-from onnxweave.weaver import cost, registers, shared_memory
-from onnxweave.weaver.cost import Footprint, Load
-from onnxweave.weaver.machines import WARP, Machine
+from onnxweave.weaver import shared_memory
+from onnxweave.weaver.machines import Machine
 from onnxweave.weaver.members import Fused
 from onnxweave.weaver.parts import Part
+from onnxweave.weaver.ranking import Demand, Works
 from onnxweave.weaver.strategies import BY_NAME, Built, assembler_target, build
 from onnxweave.weaver.synchronisation import needs
+from onnxweave.weaver.work import branching, work_of
+from onnxweave.wording import counted
 
-MIN_MEAN_GAIN = 0.05
-MAX_LOSS = 0.03
-MAX_SIZE_RATIO = 2
-_PORTABLE_SHARED_BYTES = 63 << 10  # What a block may have on every GPU, less room for padding.
-_RIVALS = ("weave", "sequential", "split")
-_WAVES = (0.25, 32)  # The sizes at which a grid known only at run time is judged.
 _FEW_TRIPS, _SOME_TRIPS, _MANY_TRIPS = 1, 8, 64
 
 
-@dataclass(frozen=True)
-class _Forecast:
-    """Time saved against `partition`, as a share of it."""
-
-    mean: float
-    worst: float
-
-    @property
-    def wins(self) -> bool:
-        return self.mean >= MIN_MEAN_GAIN and self.worst >= -MAX_LOSS
-
-    def __str__(self) -> str:
-        def saved(share: float) -> str:
-            amount = f"{abs(share):.0%} {'less' if share >= 0 else 'more'}"
-            return f"{amount if round(share, 2) else 'the same'} time"
-
-        spread = round(self.mean, 2) != round(self.worst, 2)
-        return saved(self.mean) + f" (at worst {saved(self.worst)})" * spread
-
-
-class _Model:
-    def __init__(self, parts: Sequence[Part], machine: Machine) -> None:
-        self.parts, self.machine = parts, machine
-        self.registers = [registers.pressure(part.entry) for part in parts]
-        self.cases = list(self._cases())
-
-    def footprint(self, strategy: str) -> Footprint:
-        """As expected from the members' PTX."""
-        threads = [-(-part.thread_bound // WARP) * WARP for part in self.parts]
-        shared = [shared_memory.footprint(part) for part in self.parts]
-        together = sum(self.registers) - registers.OVERHEAD * (len(self.parts) - 1)
-        return Footprint(
-            sum(threads) if strategy == "split" else max(threads),
-            together if strategy == "weave" else max(self.registers),
-            max(shared) if strategy in ("partition", "sequential") else sum(shared),
-        )
-
-    def forecast(self, strategy: str, footprint: Footprint, baseline: Footprint) -> _Forecast:
-        gains = [
-            1
-            - cost.cycles(strategy, loads, footprint, self.machine)
-            / cost.cycles("partition", loads, baseline, self.machine)
-            for loads in self.cases
-        ]
-        return _Forecast(mean(gains), min(gains))
-
-    def _cases(self) -> Iterator[list[Load]]:
-        parts, machine = self.parts, self.machine
-        looping = [index for index, part in enumerate(parts) if part.flow.loops]
-        trips = [[_SOME_TRIPS] * len(parts)]
-        for index in looping[:2]:
-            trips.append([_MANY_TRIPS if n == index else _FEW_TRIPS for n in range(len(parts))])
-        # Waits overlap in straight-line code, or in loops that are jammed.
-        alike = len(looping) in (0, len(parts))
-        overlaps = [alike and not (needs(part.instructions) or part.called) for part in parts]
-        warps = [max(-(-part.thread_bound // WARP), 1) for part in parts]
-        for counts in trips:
-            works = [cost.work(p.flow, n, machine) for p, n in zip(parts, counts, strict=True)]
-            for grids in self._grids(machine.sms * machine.threads // WARP // max(warps)):
-                yield list(map(Load, works, grids, warps, overlaps))
-
-    def _grids(self, wave: int) -> Iterator[list[int]]:
-        counts = [part.blocks for part in self.parts]
-        if known := [count for count in counts if isinstance(count, int)]:
-            yield [count if isinstance(count, int) else max(known) for count in counts]
-            return
-        for waves in _WAVES:
-            yield [int(wave * waves)] * len(counts)
-            if len(set(counts)) > 1:
-                yield [
-                    int(wave * waves) // (MAX_SIZE_RATIO if c != counts[0] else 1) for c in counts
-                ]
-
-
-def choose(parts: Sequence[Part], entry: str, machine: Machine) -> Fused:
+def choose(parts: Sequence[Part], entry: str, machine: Machine, demand: Demand | None) -> Fused:
     try:
         plain = build(parts, BY_NAME["partition"], entry, machine)
     except Unsupported as refusal:
         return _any_other(parts, entry, machine, refusal)
-    if not (_comparable([p.blocks for p in parts]) and _comparable([p.threads for p in parts])):
-        return plain.because("the members' launches may differ widely in size")
-    model = _Model(parts, machine)
-    baseline = model.footprint("partition")
-    forecasts = {
-        name: model.forecast(name, footprint, baseline)
-        for name in _RIVALS
-        if (footprint := model.footprint(name)).threads <= MAX_BLOCK_THREADS
-        and footprint.shared_bytes <= max(baseline.shared_bytes, _PORTABLE_SHARED_BYTES)
-    }
-    ranked = sorted(forecasts, key=lambda name: -forecasts[name].mean)
+    if not (demand := demand or _read_demand(parts, machine)):
+        return plain.because("the sizes of the members' launches are not known")
     objections = []
-    for name in (name for name in ranked if forecasts[name].wins):
+    for name in demand.winners():
         try:
+            if name == "weave" and not (gain := demand.gain(name, _as_woven(parts))).is_clear:
+                raise Unsupported(f"its branches and waits are estimated to take {gain}")
             rival = build(parts, BY_NAME[name], entry, machine)
-            return rival.because(_confirm(model, rival, plain))
+            return rival.because(_confirm(parts, demand, machine, rival, plain))
         except Unsupported as objection:
             objections.append(f"under {name} {objection}")
-    best = f"the best other strategy, {ranked[0]}, is estimated to take {forecasts[ranked[0]]}"
-    return plain.because(
-        "; ".join(objections) or f"{best} on {machine.arch}, which is no clear gain"
+    return plain.because("; ".join(objections) or f"there is no clear gain: {demand.outlook()}")
+
+
+def _read_demand(parts: Sequence[Part], machine: Machine) -> Demand | None:
+    """From the PTX, which does not show how often its loops run."""
+    grids = [part.blocks for part in parts if isinstance(part.blocks, int)]
+    if len(grids) < len(parts):
+        return None
+    looping, places = [n for n, part in enumerate(parts) if part.flow.loops], range(len(parts))
+    uneven = ([_MANY_TRIPS if n == long else _FEW_TRIPS for n in places] for long in looping[:2])
+    typical, *others = (
+        tuple(map(work_of, parts, grids, trips)) for trips in ([_SOME_TRIPS] * len(parts), *uneven)
     )
+    return Demand((machine.gpu,), (typical,), tuple(others))
 
 
-def _confirm(model: _Model, rival: Built, plain: Built) -> str:
+def _as_woven(parts: Sequence[Part], least_waits: int = 0) -> Callable[[Works], Works]:
+    """Every thread runs every path. Waits overlap in straight-line code, or in jammed loops."""
+    alike = len({bool(part.flow.loops) for part in parts}) == 1
+    overlapping = [alike and not (needs(part.instructions) or part.called) for part in parts]
+    paths = list(map(branching, parts))
+
+    def changed(works: Sequence[Any]) -> Works:
+        threads = max(work.threads for work in works)
+        trips = [(work.round_trips, o) for work, o in zip(works, overlapping, strict=True)]
+        waits = max((n for n, o in trips if o), default=0) + sum(n for n, o in trips if not o)
+        return tuple(
+            replace(
+                work,
+                issued=round(max(work.issued, work.operations) * share * threads / work.threads),
+                round_trips=max(waits, least_waits),
+            )
+            for work, share in zip(works, paths, strict=True)
+        )
+
+    return changed
+
+
+def _confirm(
+    parts: Sequence[Part], demand: Demand, machine: Machine, rival: Built, plain: Built
+) -> str:
     """Why `rival` is better, going by its machine code. Raises `Unsupported` if it is not."""
     fused, name = rival.fused, rival.strategy.name
     if rival.notes:
@@ -146,7 +91,7 @@ def _confirm(model: _Model, rival: Built, plain: Built) -> str:
         raise Unsupported(
             f"a block would have to opt in to {rival.shared_bytes} bytes of shared memory"
         )
-    arch = assembler_target(model.parts, model.machine)
+    arch = assembler_target(parts, machine)
     try:
         cubin, other = assemble(fused.ptx, arch), assemble(plain.fused.ptx, arch)
     except Error as refusal:
@@ -154,18 +99,14 @@ def _confirm(model: _Model, rival: Built, plain: Built) -> str:
     own, theirs = cubin.resources[fused.entry], other.resources[fused.entry]
     if own.spill_bytes > theirs.spill_bytes:
         raise Unsupported(f"a thread would spill {own.spill_bytes} bytes of registers")
-    footprint = replace(
-        model.footprint(name), registers=own.registers, shared_bytes=rival.shared_bytes
-    )
-    facts = f"{own.registers} registers against {theirs.registers}"
-    straight = not any(part.flow.loops for part in model.parts)
-    if name == "weave" and straight and sass.is_available():
-        footprint = replace(footprint, waits=sass.load_waits(cubin, fused.entry))
-        facts += f" and {footprint.waits} load wait{'s' * (footprint.waits != 1)} in a row"
-    baseline = replace(model.footprint("partition"), registers=theirs.registers)
-    forecast = model.forecast(name, footprint, baseline)
-    verdict = f"its machine code for {arch} has {facts}, and is estimated to take {forecast}"
-    if not forecast.wins:
+    facts, waits = f"{own.registers} registers against {theirs.registers}", 0
+    if name == "weave" and not any(part.flow.loops for part in parts) and sass.is_available():
+        waits = sass.load_waits(cubin, fused.entry)
+        facts += f" and {counted(waits, 'load wait')} in a row"
+    changed = _as_woven(parts, waits) if name == "weave" else tuple
+    gain = demand.gain(name, changed, (own.registers, theirs.registers))
+    verdict = f"its machine code for {arch} has {facts}, and is estimated to take {gain}"
+    if not gain.is_clear:
         raise Unsupported(f"{verdict}, which is no clear gain")
     return f"{verdict} than a partition of the blocks"
 
@@ -178,11 +119,3 @@ def _any_other(parts: Sequence[Part], entry: str, machine: Machine, refusal: Uns
         except Unsupported as another:
             refusals[str(another)] = None
     raise Unsupported(f"no strategy can be used: {'; '.join(refusals)}")
-
-
-def _comparable(counts: Sequence[Size]) -> bool:
-    """Whether all are known, or none can be more than `MAX_SIZE_RATIO` times another."""
-    distinct = set(counts)
-    return all(isinstance(count, int) for count in distinct) or all(
-        a == b or sizes.is_nonnegative(a * MAX_SIZE_RATIO - b) for a in distinct for b in distinct
-    )

@@ -18,6 +18,7 @@ from onnxweave.weaver.machines import Machine, machine_for
 from onnxweave.weaver.members import Fused, Member
 from onnxweave.weaver.origins import origins, stamp
 from onnxweave.weaver.parts import Part, load, prepare, thread_bound
+from onnxweave.weaver.ranking import Demand
 from onnxweave.weaver.strategies import BY_NAME, build
 
 STRATEGIES = ("auto", *BY_NAME)
@@ -45,10 +46,12 @@ def fuse(
     arch: str | None = None,
     *,
     max_registers: int | None = None,
+    demand: Demand | None = None,
 ) -> Fused:
     """`weave` for launches whose sizes may be known only at run time.
 
-    `max_registers` becomes the entry's `.maxnreg`, in place of the weaver's own budget.
+    `max_registers` becomes the entry's `.maxnreg`, in place of the weaver's own budget. `auto`
+    goes by `demand`, or else by what it can read from the PTX.
     """
     if strategy not in STRATEGIES:
         raise InvalidInput(f"unknown strategy {strategy!r}: choose one of {', '.join(STRATEGIES)}")
@@ -56,16 +59,18 @@ def fuse(
     check_name(entry)
     if not members:
         raise InvalidInput("there are no kernels to fuse")
-    return _fuse(tuple(members), strategy, entry, machine)
+    return _fuse(tuple(members), strategy, entry, machine, demand)
 
 
 @lru_cache(maxsize=128)
-def _fuse(members: tuple[Member, ...], strategy: str, entry: str, machine: Machine) -> Fused:
+def _fuse(
+    members: tuple[Member, ...], strategy: str, entry: str, machine: Machine, demand: Demand | None
+) -> Fused:
     if len(members) == 1:
         return _single(members[0], entry, machine.register_cap)
     parts = prepare_all(members, entry)
     if strategy == "auto":
-        return choose(parts, entry, machine)
+        return choose(parts, entry, machine, demand)
     try:
         built = build(parts, BY_NAME[strategy], entry, machine)
     except Unsupported as refusal:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from onnxweave.cost.chips import SCHEDULERS, SM_REGISTERS, Chip
 from onnxweave.cost.chips import WARP as WARP
-from onnxweave.cost.gpus import target_of
+from onnxweave.cost.gpus import Target, target_of
 from onnxweave.cuda.targets import ARCHITECTURES, check_arch
 from onnxweave.errors import InvalidInput
 from onnxweave.ptx import Instruction, describe
@@ -17,8 +17,7 @@ MIN_THREAD_REGISTERS, MAX_THREAD_REGISTERS = 24, 255
 
 @dataclass(frozen=True)
 class Machine(Chip):
-    sms: int
-    bytes_per_cycle: int  # Of the whole GPU's memory.
+    gpu: Target
     register_cap: int | None = None  # For a thread, if the caller has set one.
 
     def cycles(self, instruction: Instruction) -> int:
@@ -40,8 +39,7 @@ def registers_at(threads: int, blocks: int) -> int:
 
 def _machine(arch: str) -> Machine:
     gpu = target_of(arch)
-    rate = round(gpu.bandwidth / gpu.gigahertz)
-    return Machine(**vars(gpu.chip), sms=gpu.multiprocessors, bytes_per_cycle=rate)
+    return Machine(**vars(gpu.chip), gpu=gpu)
 
 
 MACHINES = {arch: _machine(arch) for arch in ARCHITECTURES}

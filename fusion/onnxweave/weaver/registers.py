@@ -57,7 +57,7 @@ def budget(
     """
     resident = machine.resident(threads, needed, shared_bytes)
     if blocks is not None:
-        resident = min(resident, max(-(-blocks // machine.sms), 1))
+        resident = min(resident, max(-(-blocks // machine.gpu.multiprocessors), 1))
     return registers_at(threads, resident)
 
 

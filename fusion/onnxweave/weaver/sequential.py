@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from onnxweave.cost.launch import MAX_SEPARATE_BYTES
 from onnxweave.errors import Unsupported
 from onnxweave.ptx import Instruction
 from onnxweave.ptx.ir import Integer, Name, Statement
@@ -14,9 +15,6 @@ from onnxweave.weaver.parts import Part
 from onnxweave.weaver.shared_memory import Layout
 from onnxweave.weaver.synchronisation import confine_smaller, hazard, is_barrier, presence
 from onnxweave.weaver.views import View
-
-# Up to here, keeping the members' shared memory apart costs less than a barrier between them.
-MAX_SEPARATE_BYTES = 16 * 1024
 
 
 def sequential(builder: Builder, parts: Sequence[Part]) -> tuple[Launch, Layout]:
