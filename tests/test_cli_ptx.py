@@ -114,7 +114,7 @@ def test_merge_gives_a_kernel_and_its_launch(run, strategy):
 
 def test_merge_chooses_for_the_arch_given(run):
     printed = run(f"onnxweave ptx merge a.ptx b.ptx {SHAPE} --arch sm_120 --json")
-    assert "sm_120" in json.loads(printed.out)["reason"]
+    assert "RTX-PRO-6000" in json.loads(printed.out)["reason"]
 
 
 def test_the_view_puts_each_instruction_under_its_kernel(run):
