@@ -13,12 +13,16 @@ import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.analysis.facts import Facts
-from onnxweave.passes.editor import Editor
+from onnxweave.model.editor import Editor
+from onnxweave.planner.policy import Policy
+from onnxweave.cost.gpus import Target
+from onnxweave.cost.libraries import product_time, stream_time
+from onnxweave.forecast.operation import Tensor
 from onnxweave.wording import counted
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _ALIGNMENT = 16  # Bytes in a row of tokens. With less, cuBLAS takes slower kernels.
-_LEAST_TOKENS = 128  # With a batch, since the next product becomes one for each item.
+_LARGE_BATCH = 64  # Stands for the other sizes of a dynamic batch.
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,9 @@ class Join:
     tokens: int
 
 
-def find_joins(graph: ir.Graph, facts: Facts) -> list[Join]:
-    mixes = (n for n in all_nodes(graph) if operator_name(n) == "MatMul")
-    return [join for mix in mixes for join in _join_after(mix, facts)]
+def find_joins(graph: ir.Graph, facts: Facts, policy: Policy) -> list[Join]:
+    mixes = (n for n in all_nodes(graph) if operator_name(n) == "MatMul" and policy.matmul != "own")
+    return [join for mix in mixes for join in _join_after(mix, facts, policy.targets)]
 
 
 def apply_joins(joins: Sequence[Join], facts: Facts, editor: Editor) -> str:
@@ -42,7 +46,7 @@ def apply_joins(joins: Sequence[Join], facts: Facts, editor: Editor) -> str:
     for join in joins:
         (shares, values), projection = join.mix.inputs, join.projection
         editor.move_before(projection)
-        shape = editor.integers([0, join.width, join.tokens])
+        shape = [0, join.width, join.tokens]
         joined = editor.add("Reshape", product(values, shares, 1), shape)
         result = product(joined, projection.inputs[1], projection.attributes.get_int("transB") or 0)
         attributes = {name: item.value for name, item in join.reshape.attributes.items()}
@@ -51,7 +55,7 @@ def apply_joins(joins: Sequence[Join], facts: Facts, editor: Editor) -> str:
     return f"{counted(len(joins), 'Transpose')} after attention left to cuBLAS"
 
 
-def _join_after(mix: ir.Node, facts: Facts) -> Iterator[Join]:
+def _join_after(mix: ir.Node, facts: Facts, targets: Sequence[Target]) -> Iterator[Join]:
     chain = [mix]
     for names in (["Transpose"], ["Reshape"], ["MatMul", "Gemm"]):
         uses = list((value := chain[-1].outputs[0]).uses())
@@ -76,7 +80,6 @@ def _join_after(mix: ir.Node, facts: Facts) -> Iterator[Join]:
         and isinstance(tokens, int)
         and mixed.dtype in _TYPES
         and tokens * mixed.dtype.bitwidth // 8 % _ALIGNMENT == 0
-        and tokens >= (1 if batch == 1 else _LEAST_TOKENS)
         # With fewer axes on its left, the provider's product copies pointers from the host.
         and all(len(kind.shape) == 4 for kind in kinds[:2])
         # Then the Reshape's own target suits the result too.
@@ -85,4 +88,16 @@ def _join_after(mix: ir.Node, facts: Facts) -> Iterator[Join]:
         and not (any(projection.inputs[2:]) or attributes.get_int("transA"))
         and attributes.get_float("alpha", 1.0) == 1
     ):
-        yield Join(mix, reshape, projection, width, tokens)
+        batches = {facts.at_typical(batch), batch if isinstance(batch, int) else _LARGE_BATCH}
+        results = [Tensor(mixed.dtype, (count, tokens, width)) for count in batches]
+        if all(_gains(result, target) for result in results for target in targets):
+            yield Join(mix, reshape, projection, width, tokens)
+
+
+def _gains(result: Tensor, target: Target) -> bool:
+    """The Transpose goes, but the projection becomes one product for each item of the batch."""
+    (batch, tokens, width), unit = result.shape, result.unit
+    after = product_time(batch, tokens, width, width, unit, target, shares_right=True)
+    before = product_time(1, batch * tokens, width, width, unit, target)
+    transposing = stream_time(2 * result.bytes, target)
+    return after.microseconds < before.microseconds + transposing.microseconds

@@ -1,4 +1,4 @@
-"""One product for several that share an input: their weights side by side, then a Slice each."""
+"""One product for several that share an input: their weights side by side, then a Split."""
 
 from __future__ import annotations
 
@@ -12,13 +12,16 @@ import onnx_ir as ir
 from onnxweave.analysis.dependences import operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.weights import is_weight, read_weight
-from onnxweave.passes.editor import Editor
-from onnxweave.passes.products import Product, find_products, finish, multiply
+from onnxweave.model.editor import Editor
+from onnxweave.planner.policy import Policy
+from onnxweave.cost.gpus import Target
+from onnxweave.cost.libraries import stream_time
+from onnxweave.forecast.operation import Tensor, operation_of
+from onnxweave.forecast.operators import operation_times
+from onnxweave.passes.split_bias import Product, find_products, finish, multiply
 
-# A slice that no kernel reads must be copied. This much takes about as long as a launch.
-_MOST_COPIED_BYTES = 4 << 20
-# Of weights and results together. Concatenating holds a few copies of the weights, the result
-# lives until its last slice is read, and a product so large dwarfs its launch.
+# Of weights and results together: concatenating holds a few copies of the weights, and the result
+# lives until all its parts are read.
 _MOST_BYTES = 128 << 20
 _CONV_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0}
 
@@ -39,18 +42,18 @@ class Merge:
     products: tuple[Product, ...]
     weights: tuple[_Weight, ...]
 
-    @property
-    def launches_saved(self) -> int:
-        return len(self.products) - 1 - (not any(map(_is_read_in_place, self.products)))
 
-
-def find_merges(graph: ir.Graph, facts: Facts) -> list[Merge]:
+def find_merges(graph: ir.Graph, facts: Facts, policy: Policy) -> list[Merge]:
     siblings: dict[Hashable, list[tuple[Product, _Weight]]] = defaultdict(list)
     for product in find_products(graph, facts):
-        weight = _weight(product.node)
-        if weight and (_is_read_in_place(product) or product.bytes <= _MOST_COPIED_BYTES):
+        if weight := _weight(product.node):
             siblings[product.node.graph, _kind(product.node, weight)].append((product, weight))
-    merges = [m for group in siblings.values() for m in _batches(group) if m.launches_saved > 0]
+    merges = [
+        merge
+        for group in siblings.values()
+        for merge in _batches(group)
+        if all(_gains(merge.products, facts, target) for target in policy.targets)
+    ]
     # A weight that anything else reads would be stored twice. Layers may share whole merges.
     repeats = Counter(merge.weights for merge in merges)
     return [
@@ -69,16 +72,34 @@ def apply_merges(merges: Sequence[Merge], facts: Facts, editor: Editor) -> str:
             joined[merge.weights] = _join(merge.weights, editor)
         weight, widths = joined[merge.weights]
         changes = {"transB": 0} if first.op_type == "Gemm" else {}
-        whole, start = multiply(first, weight, editor, **changes), 0
-        for product, width in zip(merge.products, widths, strict=True):
+        axis = 1 if first.op_type == "Conv" else merge.products[0].rank - 1
+        parts = editor.split(multiply(first, weight, editor, **changes), axis, widths)
+        for product, part in zip(merge.products, parts, strict=True):
             editor.move_before(product.node)
-            axis = 1 if first.op_type == "Conv" else product.rank - 1
-            finish(product, editor.slice(whole, axis, start, start := start + width), editor)
+            finish(product, part, editor)
     return f"{sum(len(m.products) for m in merges)} products that share inputs as {len(merges)}"
 
 
-def _is_read_in_place(product: Product) -> bool:
-    return product.feeds_kernel or product.bias is not None
+def _gains(products: Sequence[Product], facts: Facts, target: Target) -> bool:
+    """A part of the result that no kernel of ours reads in place must be copied."""
+    copied = sum(p.bytes for p in products if not p.feeds_kernel and p.bias is None)
+    copying = stream_time(2 * copied, target).microseconds if copied else 0
+    apart = sum(_bare_time([product], facts, target) for product in products)
+    return _bare_time(products, facts, target) + copying < apart
+
+
+def _bare_time(products: Sequence[Product], facts: Facts, target: Target) -> float:
+    """Of the one library call that gives all their results, without biases."""
+    op, *others = (operation_of(p.node, facts).at(facts.at_typical) for p in products)
+    axis = 1 if op.name == "Conv" else len(op.y.shape) - 1
+    width = sum(one.y.shape[axis] for one in (op, *others))
+
+    def widened(shape: tuple[int, ...], axis: int) -> Tensor:
+        return Tensor(op.x.dtype, (*shape[:axis], width, *shape[axis + 1 :]))
+
+    weight = widened(op.shape(1), 0 if op.name == "Conv" or op.get("transB") else 1)
+    whole = op._replace(inputs=(op.x, weight), outputs=(widened(op.y.shape, axis),))
+    return sum(time.microseconds for time in operation_times(whole, target))
 
 
 def _weight(node: ir.Node) -> _Weight | None:

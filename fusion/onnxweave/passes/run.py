@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,13 @@ from onnxweave.analysis.facts import Facts
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.normalise import freeze_inputs
 from onnxweave.model.workspace import Workspace
-from onnxweave.passes import attention, join_heads, merge, products, unfold_attention
-from onnxweave.passes.editor import Editor
+from onnxweave.passes import attention, join_heads, merge, split_bias
+from onnxweave.model.editor import Editor
+from onnxweave.forecast.step import microseconds
+from onnxweave.forecast.timeline import Forecast
 from onnxweave.passes.simplify import simplify
-from onnxweave.planner.plan import Planner, Schedules
-from onnxweave.planner.policy import Evidence, Policy
+from onnxweave.planner.plan import Layout, Planner, Schedules
+from onnxweave.planner.policy import SLACK, Evidence, Policy
 
 _LEAST_GAIN = 1e-3
 
@@ -28,28 +31,19 @@ class Pass:
     """Each gives the same result on every input, up to rounding."""
 
     name: str
-    find: Callable[[ir.Graph, Facts], Sequence[Any]]
+    find: Callable[[ir.Graph, Facts, Policy], Sequence[Any]]
     apply: Callable[[Any, Facts, Editor], str]  # To what `find` found. It says what it did.
     is_intricate: bool = False  # Then its result is also compared with the original on samples.
     wins_ties: bool = False
-    modes: tuple[str, ...] = ("auto", "library", "own")  # Of the option `matmul`.
 
 
+_UNFOLD = Pass("unfold attention", attention.find_folded, attention.unfold, is_intricate=True)
 PASSES = (
-    Pass(
-        "unfold attention",
-        unfold_attention.find_folded,
-        unfold_attention.unfold,
-        True,
-        True,
-        ("own",),
-    ),
-    Pass("attention", attention.find_fusable, attention.fuse_attention, True),
+    _UNFOLD,
+    Pass("attention", attention.find_foldable, attention.fold, is_intricate=True),
     Pass("merge", merge.find_merges, merge.apply_merges),
-    Pass("split bias", products.find_biases, products.split_biases, wins_ties=True),
-    Pass(
-        "join heads", join_heads.find_joins, join_heads.apply_joins, True, modes=("auto", "library")
-    ),
+    Pass("split bias", split_bias.find_biases, split_bias.split_biases, wins_ties=True),
+    Pass("join heads", join_heads.find_joins, join_heads.apply_joins, is_intricate=True),
 )
 
 
@@ -79,12 +73,16 @@ def run_passes(
     evidence: Evidence,
     schedules: Schedules,
     workspace: Workspace,
+    original: Forecast,
     show: Callable[[str, ir.Graph, Facts], None] = lambda *_: None,
 ) -> Prepared:
     """Uses up `model`. `show` is given the result of each pass, kept or not."""
 
-    def time_of(model: ir.Model, facts: Facts) -> float:
-        return Planner(model.graph, facts, policy, evidence, schedules).layout.microseconds
+    def layout_of(model: ir.Model, facts: Facts) -> Layout:
+        return Planner(model.graph, facts, policy, evidence, schedules).layout
+
+    def forecast_of(model: ir.Model) -> Forecast:
+        return Forecast(workspace.serialize(model), inputs.shapes, workspace)
 
     if inputs.static:
         freeze_inputs(model, inputs.shapes)
@@ -93,31 +91,61 @@ def run_passes(
     facts, time, rewrites = Facts.of(model.graph, inputs.shapes), None, []
     show("simplify", model.graph, facts)
     for one in PASSES:
-        if policy.matmul not in one.modes or not one.find(model.graph, facts):
+        if not one.find(model.graph, facts, policy):
             continue
         if reason := evidence.rejections.passes.get(one.name):
             rewrites.append(Rewrite(one, False, reason))
             continue
         changed = workspace.deserialize(workspace.serialize(model))
         found = Facts.of(changed.graph, inputs.shapes)
-        what = one.apply(one.find(changed.graph, found), found, Editor(changed, workspace, removed))
+        editor = Editor(changed, workspace, removed)
+        what = one.apply(one.find(changed.graph, found, policy), found, editor)
         simplify(changed, inputs.shapes)
         found = Facts.of(changed.graph, inputs.shapes)
         show(one.name, changed.graph, found)
-        time, after = time_of(model, facts) if time is None else time, time_of(changed, found)
-        if after > time * (1 + _LEAST_GAIN if one.wins_ties else 1 - _LEAST_GAIN):
-            reason = f"it is estimated to take {after:.1f} us, and fusion alone {time:.1f}"
+        time = layout_of(model, facts).microseconds if time is None else time
+        layout = layout_of(changed, found)
+        old, new = (set(_outline(m.graph)) for m in (model, changed))
+        if one is _UNFOLD and policy.matmul == "own":
+            reason = _left_decomposed(layout, {name for name, _ in new - old})
+        elif layout.microseconds > time * (1 + _LEAST_GAIN if one.wins_ties else 1 - _LEAST_GAIN):
+            reason = f"it is estimated to take {layout.microseconds:.1f} us"
+            reason += f", and fusion alone {time:.1f}"
+        elif policy.matmul != "own":  # The passes before it may have gained what this one loses.
+            fallback = forecast_of(changed)
+            if reason := _slower(fallback, original, policy):
+                reason = _slower(fallback, forecast_of(model), policy) and reason
+        if reason:
             rewrites.append(Rewrite(one, False, f"{what}: {reason}"))
             continue
-        old, new = (set(_outline(m.graph)) for m in (model, changed))
         gone = {name for name, _ in old} - {name for name, _ in new}
         removed = {**dict.fromkeys(sorted(gone), f"replaced by the {one.name} rewrite"), **removed}
         rewrites.append(Rewrite(one, True, what, frozenset(name for name, _ in old ^ new)))
-        model, facts, time = changed, found, after
+        model, facts, time = changed, found, layout.microseconds
     if inputs.static:
         _declare_fixed_shapes(model.graph, facts)
     reasons = {originals[name]: why for name, why in removed.items() if name in originals}
     return Prepared(model.graph, workspace.serialize(model), facts, reasons, tuple(rewrites))
+
+
+def _left_decomposed(layout: Layout, added: Set[str]) -> str:
+    """Why our kernel does not take one of the operators that were unfolded."""
+    for node in (n for n in layout.facts.operators if n.op_type == "Softmax" and n.name in added):
+        if (chain := layout.facts.chains.get(node)) is None:
+            return "our attention kernel cannot take the result"
+        if reason := next(filter(None, map(layout.skipped.get, chain.nodes)), None):
+            return reason
+    return ""
+
+
+def _slower(fallback: Forecast, rival: Forecast, policy: Policy) -> str:
+    """Stock ORT inlines every call, and so runs the rewritten graph as it stands."""
+    for point in itertools.product(policy.cases, policy.targets):
+        steps, fewer = fallback.steps(*point), rival.steps(*point)
+        if len(steps) > len(fewer) or microseconds(steps) > microseconds(fewer) * SLACK:
+            after, before = (f"{len(s)} in {microseconds(s):.1f} us" for s in (steps, fewer))
+            return f"stock ORT's launches are estimated to go from {before} to {after}"
+    return ""
 
 
 def _outline(graph: ir.Graph) -> Iterator[tuple[str, tuple[str, int]]]:

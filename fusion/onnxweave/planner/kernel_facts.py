@@ -12,7 +12,8 @@ from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators.convolution import Conv, DepthwiseConv
 from onnxweave.kernels.operators.products import Product
-from onnxweave.planner.chains import Chain, gather_chains
+from onnxweave.attention.found import Attention
+from onnxweave.attention.match import gather_chains
 
 _MOST_TAPS = 1024  # Of a depthwise window, which one thread sums.
 _WITH_LIBRARY = "it stays with cuBLAS or cuDNN, which offer no PTX to fuse"
@@ -31,7 +32,7 @@ class KernelFacts(Facts):
                 self.operators[node] = DepthwiseConv.of(operator)
             else:
                 self.operators[node] = operator
-        self.chains: dict[ir.Node, Chain] = gather_chains(graph, self) if with_products else {}
+        self.chains: dict[ir.Node, Attention] = gather_chains(graph, self) if with_products else {}
 
     @classmethod
     def under(cls, graph: ir.Graph, shapes: Shapes, matrix: MatrixOptions | None) -> KernelFacts:

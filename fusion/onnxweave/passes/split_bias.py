@@ -1,4 +1,4 @@
-"""MatMuls, Gemms and Convs as a bare product and a bias, which costs a launch of its own."""
+"""Splits the bias off a Gemm or Conv. There it costs a launch, and an Add joins the next kernel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from onnxweave.analysis.weights import is_weight, read_weight
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.operators import FIRST_OPSET, PRODUCTS
 from onnxweave.kernels.operators.base import Kind
-from onnxweave.passes.editor import Editor
+from onnxweave.model.editor import Editor
+from onnxweave.planner.policy import Policy
 from onnxweave.wording import counted
 
 _OPERATORS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose"})
@@ -47,7 +48,7 @@ def find_products(graph: ir.Graph, facts: Facts) -> list[Product]:
     return products
 
 
-def find_biases(graph: ir.Graph, facts: Facts) -> list[Product]:
+def find_biases(graph: ir.Graph, facts: Facts, policy: Policy) -> list[Product]:
     return [p for p in find_products(graph, facts) if p.bias is not None and p.feeds_kernel]
 
 

@@ -1,18 +1,16 @@
-"""Finds the nodes that one attention kernel computes: two products with a softmax between them.
-
-They stay in the graph as they are, so whatever the model does to its scores, the kernel does too.
-"""
+"""Finds softmax(Q K) V, with whatever the model does to the scores on the way."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.analysis.facts import Facts
+from onnxweave.attention.found import Attention
+from onnxweave.attention.operators import read_operator
 from onnxweave.kernels.dtypes import FLOATS, HALVES
-from onnxweave.kernels.matrix.attention import LARGEST_HEAD
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.kernels.operators.products import MatMul, StackedMatMul
 from onnxweave.kernels.operators.reductions import Softmax
@@ -20,28 +18,26 @@ from onnxweave.kernels.operators.reductions import Softmax
 _MOST_STEPS = 12  # Between the first product and the softmax.
 
 
-@dataclass(frozen=True)
-class Chain:
-    """Nothing outside reads a result but the last one's."""
-
-    nodes: tuple[ir.Node, ...]
-    softmax: ir.Node
-    zeroes_nan: bool
-
-
-def gather_chains(graph: ir.Graph, facts: Facts) -> dict[ir.Node, Chain]:
-    """By node. It moves the nodes of each together."""
-    chains: dict[ir.Node, Chain] = {}
+def find_attention(graph: ir.Graph, facts: Facts) -> Iterator[Attention]:
+    """No two have a node in common."""
+    taken: set[ir.Node] = set()
     for node in list(all_nodes(graph)):
-        if (chain := _around(node, facts)) and chains.keys().isdisjoint(chain.nodes):
-            chains.update(dict.fromkeys(chain.nodes, chain))
-            *rest, last = chain.nodes
-            assert last.graph is not None
-            last.graph.insert_before(last, rest)
-    return chains
+        found = read_operator(node, facts) or _around(node, facts)
+        if found and taken.isdisjoint(found.nodes):
+            taken.update(found.nodes)
+            yield found
 
 
-def _around(softmax: ir.Node, facts: Facts) -> Chain | None:
+def gather_chains(graph: ir.Graph, facts: Facts) -> dict[ir.Node, Attention]:
+    """By node, the plain operators that our kernel can take as they are. It moves them together."""
+    chains = [a for a in find_attention(graph, facts) if a.fits_our_kernel and not a.is_operator]
+    for *rest, last in (chain.nodes for chain in chains):
+        assert last.graph is not None
+        last.graph.insert_before(last, rest)
+    return {node: chain for chain in chains for node in chain.nodes}
+
+
+def _around(softmax: ir.Node, facts: Facts) -> Attention | None:
     operator = facts.operators.get(softmax)
     if not isinstance(operator, Softmax) or operator.name != "Softmax":
         return None
@@ -52,19 +48,19 @@ def _around(softmax: ir.Node, facts: Facts) -> Chain | None:
         return None
     nodes = (*before, softmax, *after)
     first, last = (StackedMatMul.of(facts.operators[nodes[end]]) for end in (0, -1))
-    heads = first.problem.depth, last.problem.columns
     casts = (node for node in after if operator_name(node) == "Cast")
     fits = (
-        all(isinstance(size, int) and 0 < size <= LARGEST_HEAD for size in heads)
-        and all(len(product.operand(p).shape) > 1 for product in (first, last) for p in (0, 1))
+        all(len(product.operand(p).shape) > 1 for product in (first, last) for p in (0, 1))
         and first.dtype == last.dtype
-        # The kernel never holds finished weights, so it could not round them to another half type.
+        # A fused kernel never holds finished weights, so it cannot round them to another half type.
         and all(facts.operators[n].dtype not in HALVES - {last.dtype} for n in casts)
         and not any(last.attributes.get(name) for name in ("transA", "transBatchA"))
         and all(n.graph is softmax.graph and n.outputs[0] not in facts.constant for n in nodes)
         and all(facts.types[value].count != 0 for n in nodes for value in n.outputs)
     )
-    return Chain(nodes, softmax, any(n.op_type == "IsNaN" for n in after)) if fits else None
+    operands = filter(None, (*nodes[0].inputs, nodes[-1].inputs[1]))
+    inputs = dict(zip(("query", "key", "value"), operands, strict=True))
+    return Attention(nodes, inputs, (first.problem.depth, last.problem.columns)) if fits else None
 
 
 def _from_product(

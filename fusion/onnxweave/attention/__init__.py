@@ -1,0 +1,1 @@
+"""Finds attention in any spelling, and writes it in another."""

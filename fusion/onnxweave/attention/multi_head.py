@@ -1,0 +1,189 @@
+"""Writes plain attention as MultiHeadAttention, where that is one kernel and right on every GPU.
+
+The limits are those of the CUDA provider's kernels. Sizes must be fixed, because the operator also
+fails on an empty batch or no queries, which plain products accept.
+
+A Where that replaces scores is no mask that it takes: whatever number were added in its place, a
+hidden score would still count if it were large or NaN, or if its whole row were hidden.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxweave.analysis.dependences import operator_name
+from onnxweave.analysis.facts import Facts
+from onnxweave.attention.found import Attention
+from onnxweave.cost.gpus import Target
+from onnxweave.forecast.operation import Operation, Tensor
+from onnxweave.forecast.operators import operation_times
+from onnxweave.model.editor import Editor
+
+_FIRST_OPSET = 9  # Of Where and IsNaN.
+_FP32, _FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+_LARGEST_BATCH = 65535  # It is the y or z of a grid.
+_MOST_HEADS = _LARGEST_HEAD = 1024
+_MOST_ELEMENTS = 2**31 - 1  # Strides and offsets are ints.
+_MASK_ALIGNMENT = 8  # Of both lengths. Other keys make CUTLASS throw, and other queries avoid it.
+_SAFE_FP32 = 1e30  # The kernels multiply by log2(e), which overflows near the largest float.
+_MOST_LAUNCHES = 2  # Flash attention may split the keys, and then joins the parts.
+
+
+@dataclass(frozen=True)
+class MultiHead:
+    """softmax(scale * Q K + mask_scale * mask) V."""
+
+    attention: Attention
+    operands: Sequence[ir.Value]  # Q and K before they were scaled, and V.
+    scale: float
+    mask: ir.Value | None
+    mask_scale: float
+    dtype: ir.DataType
+    lead: Sequence[int]  # The batch, then the heads if they have an axis.
+    lengths: Sequence[int]  # Queries and keys.
+    sizes: Sequence[int]
+
+    @property
+    def heads(self) -> int:
+        return math.prod(self.lead[1:])
+
+    @property
+    def avoids_tensorrt(self) -> bool:
+        """Whether K and V must come as heads, which TensorRT's kernels do not take.
+
+        The provider prefers those on sm_75, and the one for cross-attention ignores `scale`.
+        """
+        return not self.mask and self.sizes[0] == self.sizes[1] and self.dtype == _FP16
+
+
+def as_multi_head(found: Attention, facts: Facts, targets: Sequence[Target]) -> MultiHead | None:
+    form = None if found.is_operator or facts.opsets[""] < _FIRST_OPSET else _read(found, facts)
+    return form if form and _is_safe(form) and all(_is_fused(form, t) for t in targets) else None
+
+
+def _read(attention: Attention, facts: Facts) -> MultiHead | None:
+    """If all sizes are fixed, and only the mask is broadcast: the operator can do no more."""
+    query, key, value = attention.inputs.values()
+    (query, of_query), (key, of_key) = _unscaled(query, facts), _unscaled(key, facts)
+    scale, mask, mask_scale, dtype = of_query * of_key, None, 1.0, facts.types[value].dtype
+    nodes, middle = attention.nodes, attention.nodes.index(attention.softmax)
+    for place, (previous, node) in enumerate(itertools.pairwise(nodes[:-1]), 1):
+        scores, name = previous.outputs[0], operator_name(node)
+        if place < middle and (factor := _factor(node, scores, facts)):
+            scale, mask_scale = scale * factor, mask_scale * factor if mask else 1
+        elif name == "Add" and not mask:  # The sum of two could overflow, or absorb one of them.
+            mask = node.inputs[node.inputs[0] is scores]
+        elif name == "Cast":  # Any other type would round more than the products do.
+            if node.attributes.get_int("to") not in (_FP32, dtype):
+                return None
+        elif place < middle or name not in ("Softmax", "IsNaN", "Where"):
+            return None
+    q, k, v, s = (facts.types[x].shape for x in (query, key, value, nodes[middle].outputs[0]))
+    if (
+        operator_name(nodes[0]) == operator_name(nodes[-1]) == "MatMul"
+        and dtype in (_FP32, _FP16)
+        and (not mask or facts.types[mask].dtype == dtype)
+        and len(q) in (3, 4)
+        and (s, k, v) == ((*q[:-1], v[-2]), (*q[:-2], q[-1], v[-2]), (*q[:-2], *v[-2:]))
+        and all(isinstance(size, int) for size in (*q, *v))
+    ):
+        *lead, queries, size, keys, width = map(facts.at_typical, (*q, *v[-2:]))
+        shapes = lead, (queries, keys), (size, width)
+        return MultiHead(attention, (query, key, value), scale, mask, mask_scale, dtype, *shapes)
+    return None
+
+
+def _unscaled(value: ir.Value, facts: Facts) -> tuple[ir.Value, float]:
+    if (node := value.producer()) and node in facts.operators:
+        for source in filter(None, node.inputs):
+            if factor := _factor(node, source, facts):
+                return source, factor
+    return value, 1.0
+
+
+def _factor(node: ir.Node, source: ir.Value, facts: Facts) -> float | None:
+    """The positive constant that `node` multiplies `source` by."""
+    name, is_first = operator_name(node), node.inputs[0] is source
+    if name == "Mul" or (name == "Div" and is_first):
+        match facts.operators[node].operand(is_first).contents:
+            case [float(number)] if 0 < number < math.inf:
+                return number if name == "Mul" else 1 / number
+    return None
+
+
+def _is_safe(form: MultiHead) -> bool:
+    largest = max(math.prod(form.lengths), max(form.lengths) * max(form.sizes))
+    return (
+        form.lead[0] <= _LARGEST_BATCH
+        and form.heads <= _MOST_HEADS
+        and 0 < min(form.sizes) <= max(form.sizes) <= _LARGEST_HEAD
+        and math.prod(form.lead) * largest <= _MOST_ELEMENTS
+        and not (form.mask and any(length % _MASK_ALIGNMENT for length in form.lengths))
+        and form.mask_scale <= 1  # Or the mask alone could overflow.
+        and 1 / _SAFE_FP32 < form.scale < _SAFE_FP32  # A scale of 0 stands for the usual one.
+    )
+
+
+def _is_fused(form: MultiHead, target: Target) -> bool:
+    """The forecast knows of one size for a head, so it is asked with each."""
+    batch, heads, (queries, keys) = form.lead[0], form.heads, form.lengths
+    bias = Tensor(form.dtype, (batch, heads, queries, keys)) if form.mask else None
+
+    def launches(size: int) -> int:
+        shape = (batch, heads, keys, size) if form.avoids_tensorrt else (batch, keys, heads * size)
+        query, key = Tensor(form.dtype, (batch, queries, heads * size)), Tensor(form.dtype, shape)
+        inputs, name = (query, key, key, None, None, bias), "com.microsoft.MultiHeadAttention"
+        operation = Operation(name, 1, (("num_heads", heads),), inputs, (query,))
+        return len(operation_times(operation, target))
+
+    return max(map(launches, form.sizes)) <= _MOST_LAUNCHES
+
+
+def fold(form: MultiHead, editor: Editor) -> None:
+    add, has_heads = editor.add, len(form.lead) == 2
+    editor.move_before(last := form.attention.nodes[-1])
+
+    def as_heads(source: ir.Value) -> ir.Value:
+        return source if has_heads else editor.along("Unsqueeze", source, 1)
+
+    def packed(heads: ir.Value) -> ir.Value:
+        return add("Reshape", add("Transpose", heads, perm=[0, 2, 1, 3]), [0, 0, -1])
+
+    query, key, value = map(as_heads, form.operands)
+    key = add("Transpose", key, perm=[0, 1, 3, 2])
+    result = add(
+        "MultiHeadAttention",
+        packed(query),
+        *((key, value) if form.avoids_tensorrt else map(packed, (key, value))),
+        *((None, None, as_heads(_bias(form, editor))) if form.mask else ()),
+        domain="com.microsoft",
+        num_heads=form.heads,
+        scale=form.scale,
+    )
+    result = add("Reshape", result, [0, 0, form.heads, form.sizes[1]])
+    result = add("Transpose", result, perm=[0, 2, 1, 3])
+    if form.attention.zeroes_nan:
+        # Weights of zero give zero, but NaN in each column where a value is not finite.
+        unweighted = editor.along("ReduceSum", add("Sub", value, value), 2)
+        result = add("Where", add("IsNaN", result), unweighted, result)
+    shape = [*form.lead, form.lengths[0], form.sizes[1]]
+    editor.replace(last, result if has_heads else add("Reshape", result, shape))
+
+
+def _bias(form: MultiHead, editor: Editor) -> ir.Value:
+    add, mask = editor.add, form.mask
+    if form.mask_scale != 1:
+        mask = add("Mul", mask, form.dtype.numpy().type(form.mask_scale))
+    if form.dtype == _FP32:  # Halving so large a number changes no weight.
+        half = add("Mul", mask, 0.5)
+        mask = add("Min", mask, add("Add", half, _SAFE_FP32))
+        mask = add("Max", mask, add("Sub", half, _SAFE_FP32))
+    bias = add("Expand", mask, [1] * len(form.lead) + [*form.lengths])
+    # Softmax makes NaN of a row of minus infinity, where some of the kernels make zeros.
+    highest = editor.along("ReduceMax", bias, len(form.lead) + 1)
+    return add("Add", bias, add("Sub", highest, highest))
