@@ -21,6 +21,7 @@ from onnxweave import Options, Unsupported, session
 from onnxweave.analysis.weights import is_weight, read_weight
 from onnxweave.build.compiled import typical_call
 from onnxweave.cuda.stream import Stream
+from onnxweave.forecast.timeline import Forecast
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer
@@ -93,7 +94,8 @@ def _program(encoder: Encoder, target: Target) -> tuple[Program, dict[str, Array
         model = normalise(encoder.in_onnx(), workspace)
         given = resolve_inputs(model.graph, options)
         policy = Policy("own", False, options.targets, given.cases)
-        prepared = run_passes(model, given, policy, Evidence(), {}, workspace)
+        before = Forecast(workspace.serialize(model), given.shapes, workspace)
+        prepared = run_passes(model, given, policy, Evidence(), {}, workspace, before)
         # Groups are taken before any can lose: one that went back to ORT could not be replayed.
         plan = Planner(prepared.graph, prepared.facts, policy, Evidence(), {}).plan()
         with Measurer(options, workspace) as measurer:

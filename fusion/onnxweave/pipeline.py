@@ -149,7 +149,9 @@ def _settle(job: _Job, measurements: Measurements, tuner: Tuner | None, builds: 
         evidence = Evidence(rejections, measurements.find)
         with stage("prepare"):
             model = normalise(job.original.model, workspace)
-            prepared = run_passes(model, inputs, policy, evidence, schedules, workspace, dump.graph)
+            prepared = run_passes(
+                model, inputs, policy, evidence, schedules, workspace, job.before, dump.graph
+            )
             found = _unproven_passes(prepared, job.original)
         if not found:
             with stage("plan"):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from onnxweave.forecast.timeline import Forecast
 from onnxweave.model.input_shapes import resolve_inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
@@ -42,7 +43,8 @@ def rewritten(model, folder, matmul="library", **options):
     chosen = Options(**options)
     inputs = resolve_inputs(graph.graph, chosen)
     policy = Policy(matmul, False, chosen.targets, inputs.cases)
-    prepared = run_passes(graph, inputs, policy, Evidence(), {}, workspace)
+    before = Forecast(workspace.serialize(graph), inputs.shapes, workspace)
+    prepared = run_passes(graph, inputs, policy, Evidence(), {}, workspace, before)
     result = onnx.load(workspace.write(prepared.proto))
     left = {node.name for node in result.graph.node}
     removed = {node.name for node in prepared.removed}

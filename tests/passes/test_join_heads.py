@@ -27,7 +27,7 @@ def model(batch, tokens, target, projection="MatMul(r, w)", outputs=""):
 )
 def test_the_transpose_goes(tmp_path, batch, tokens, target, projection):
     result = rewritten(model(batch, tokens, target, projection), tmp_path)
-    assert result.kept == {"join heads": 1}
+    assert result.kept == {"join heads"}
     assert not result.operators["Transpose"]
     for size in [1] if batch == 1 else [3, 0]:
         result.check(p=normal(size, 2, tokens, 5), v=normal(size, 2, 5, 4))
@@ -38,11 +38,19 @@ def test_the_transpose_goes(tmp_path, batch, tokens, target, projection):
     [
         (1, 13, "", "library"),
         (1, "S", "", "library"),
-        (4, 12, "", "library"),
         (1, 12, ", float[a, b, c] r", "library"),
         (1, 12, "", "own"),
     ],
 )
 def test_it_stays_where_that_could_be_slower_or_is_needed(tmp_path, batch, tokens, outputs, matmul):
     result = rewritten(model(batch, tokens, [0, 0, 8], outputs=outputs), tmp_path, matmul)
+    assert "join heads" not in result.rewrites
+
+
+def test_it_stays_where_a_product_for_each_item_would_be_slower(tmp_path):
+    text = """g (float[512, 8, 4, 4] p, float[512, 8, 4, 64] v) => (float[512, 4, 512] y) {
+        m = MatMul(p, v)  t = Transpose<perm = [0, 2, 1, 3]>(m)
+        r = Reshape(t, target)  y = MatMul(r, w)
+    }"""
+    result = rewritten(parse(text, target=np.array([0, 0, 512]), w=normal(512, 512)), tmp_path)
     assert "join heads" not in result.rewrites

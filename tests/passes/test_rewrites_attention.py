@@ -6,13 +6,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxweave.passes import apply
-from tests.helpers import fuse, parse
+import onnxweave
+from onnxweave.attention import multi_head
+from onnxweave.passes import run
+from tests.helpers import fuse, parse, save
 from tests.passes.attention_models import ADDED, GUARDED, PLAIN, SCALED, UNMASKED, attention, feeds
 from tests.passes.rewriting import rewritten
 
 HALF = 4e-3
 BIASED = f"{SCALED}  masked = Add(scores, bias)"
+
+
+@pytest.fixture
+def at_any_cost(monkeypatch):
+    """One layer alone does not repay stock ORT for the work on its mask."""
+    monkeypatch.setattr(run, "_slower", lambda *_: "")
 
 
 def is_rewritten(fused):
@@ -30,15 +38,17 @@ def is_rewritten(fused):
     ],
     ids=["added mask", "NaN guard", "fp32 softmax", "no mask", "scaled mask"],
 )
+@pytest.mark.usefixtures("at_any_cost")
 def test_each_spelling_of_attention_becomes_one_operator(tmp_path, scores, softmax, opset):
     model = attention(scores, softmax, opset=opset)
     result = rewritten(model, tmp_path)
-    assert result.kept["attention"] >= 1
+    assert "attention" in result.kept
     assert result.operators["MultiHeadAttention"] == 1 and not result.operators["MatMul"]
     result.check(HALF, **feeds(model))
 
 
 @pytest.mark.parametrize("mask", ["8", "6, 1, 8"])
+@pytest.mark.usefixtures("at_any_cost")
 def test_heads_may_be_folded_into_the_batch(tmp_path, mask):
     text = f"""g (float16[6, 16, 8] q, float16[6, 8, 8] k, float16[6, 8, 16] v, float16[{mask}] b)
         => (float16[6, 16, 16] y) {{
@@ -52,6 +62,7 @@ def test_heads_may_be_folded_into_the_batch(tmp_path, mask):
 
 @pytest.mark.parametrize("softmax", [PLAIN, GUARDED], ids=["plain", "guarded"])
 @pytest.mark.parametrize(("dtype", "keys"), [(np.float16, 24), (np.float32, 256)])
+@pytest.mark.usefixtures("at_any_cost")
 def test_hidden_rows_and_numbers_that_are_not_finite(tmp_path, softmax, dtype, keys):
     model = attention(BIASED, softmax, dtype, sizes=(3, 16, keys))
     fused, tolerance = fuse(model, tmp_path), HALF if dtype == np.float16 else 2e-5
@@ -64,6 +75,15 @@ def test_hidden_rows_and_numbers_that_are_not_finite(tmp_path, softmax, dtype, k
                 given["bias"][:, :, 2], given["bias"][:, :, 3, 5] = np.finfo(dtype).min, 3e38
             given[name][0, 0, 1, 3] = special
             fused.check(given, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "keys"), [(np.float16, 24), (np.float32, 256)])
+def test_a_choice_of_two_numbers_is_made_safe_without_a_launch(tmp_path, dtype, keys):
+    result = rewritten(model := attention(dtype=dtype, sizes=(3, 16, keys)), tmp_path)
+    assert result.operators.keys() == {"Where", "Transpose", "Reshape", "MultiHeadAttention"}
+    given = feeds(model)
+    given["keep"][:, :, 1], given["x"][:, 1] = False, 0
+    result.check(HALF if dtype == np.float16 else 2e-5, **given)
 
 
 @pytest.mark.parametrize("matmul", ["auto", "own"])
@@ -82,6 +102,7 @@ def test_scores_that_are_replaced_stay_replaced(tmp_path, matmul):
     "model",
     [
         attention(dtype=np.float32),
+        attention(dtype=np.float32, sizes=(3, 8, 256)),
         attention(size=12),
         attention(UNMASKED, size=8, sizes=(65536, 1, 2)),
         attention(softmax="p = Softmax<axis = 2>(masked)"),
@@ -95,7 +116,7 @@ def test_scores_that_are_replaced_stay_replaced(tmp_path, matmul):
         ),
     ],
     ids=[
-        *("short fp32", "odd head size", "large batch", "other axis", "weights changed"),
+        *("short fp32", "few queries", "odd head size", "large batch", "other axis", "weights changed"),
         *("two masks", "mask enlarged", "scores rounded"),
     ],
 )
@@ -105,10 +126,10 @@ def test_what_would_not_be_one_launch_or_the_same_stays(tmp_path, model):
 
 
 def test_a_wrong_rewrite_is_rejected(tmp_path, monkeypatch):
-    def misread(graph, facts, find=apply.find_attention):
-        return [dataclasses.replace(found, mask=None) for found in find(graph, facts)]
+    def misread(*arguments, read=multi_head._read):
+        return dataclasses.replace(read(*arguments), mask=None)
 
-    monkeypatch.setattr(apply, "find_attention", misread)
-    result = rewritten(attention(), tmp_path)
-    assert "could not be shown to match" in result.rewrites["attention"].detail
-    assert not result.kept and result.operators["Softmax"] == 1
+    monkeypatch.setattr(multi_head, "_read", misread)
+    report = onnxweave.analyze(save(attention(), tmp_path), matmul="library")
+    (rewrite,) = (item for item in report["rewrites"] if item["name"] == "attention")
+    assert "could not be shown to match" in rewrite["detail"] and not rewrite["kept"]

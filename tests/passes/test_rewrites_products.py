@@ -23,7 +23,7 @@ def stored_floats(model):
 @pytest.mark.parametrize("opset", [7, 11, 17])
 def test_matmuls_that_share_an_input_become_one(tmp_path, opset):
     result = rewritten(parse(THREE, opset, **WEIGHTS), tmp_path)
-    assert result.operators["MatMul"] == 1 and result.kept == {"merge": 2}
+    assert result.operators["MatMul"] == 1 and result.kept == {"merge"}
     assert stored_floats(result.model) == stored_floats(result.original)
     result.check(x=normal(3, 5, 32))
 
@@ -90,16 +90,23 @@ def test_layers_that_share_weights_share_the_merged_one(tmp_path):
     [
         ("", "b = MatMul(x, wb)  c = Add(a, b)  y = MatMul(c, wb)"),
         (", float[8, 8] wb", "b = MatMul(x, wb)  y = Add(a, b)"),
-        ("", "b = MatMul(x, wb)  y = MatMul(a, b)"),
         ("", "b = Gemm<alpha = 2.0>(x, wb)  y = Add(a, b)"),
         ("", "b = Gemm<transA = 1>(x, wb)  y = Add(a, b)"),
     ],
-    ids=["weight read elsewhere", "weight can be fed", "saves nothing", "alpha", "transA"],
+    ids=["weight read elsewhere", "weight can be fed", "alpha", "transA"],
 )
 def test_products_that_must_stay_apart(tmp_path, more_inputs, body):
     text = f"g (float[8, 8] x{more_inputs}) => (float[8, 8] y) {{ a = MatMul(x, wa) {body} }}"
     result = rewritten(parse(text, wa=normal(8, 8), wb=normal(8, 8, seed=1)), tmp_path)
-    assert not result.rewrites and not result.operators["Slice"]
+    assert not result.rewrites and not result.operators["Split"]
+
+
+def test_large_results_that_would_have_to_be_copied_stay_apart(tmp_path):
+    text = """g (float[65536, 8] x) => (float[65536, 128] a, float[65536, 128] b) {
+        a = MatMul(x, wa)  b = MatMul(x, wb)
+    }"""
+    result = rewritten(parse(text, wa=normal(8, 128), wb=normal(8, 128, seed=1)), tmp_path)
+    assert not result.rewrites
 
 
 def test_a_merge_is_bounded_in_bytes(tmp_path, monkeypatch):
@@ -124,7 +131,7 @@ def test_a_bias_is_split_off_for_the_next_kernel(tmp_path, product, x, w, opset)
         p = {product}(x, w, b)  flat = Flatten(p)  y = Relu(flat)
     }}"""
     result = rewritten(parse(text, opset, w=normal(*w), b=normal(4)), tmp_path)
-    assert result.kept == {"split bias": 1} and result.operators["Add"] == 1
+    assert result.kept == {"split bias"} and result.operators["Add"] == 1
     assert all(len(node.input) < 3 for node in result.model.graph.node)
     result.check(x=normal(*x))
 

@@ -75,13 +75,11 @@ def test_each_form(form, tmp_path):
         result.check(**feeds(original, **sizes))
 
 
-@pytest.mark.parametrize(
-    ("rows", "matmul", "kept"), [(1, "auto", 1), (9, "auto", 0), (1, "library", 0)]
-)
-def test_auto_takes_only_decoding(rows, matmul, kept, tmp_path):
+@pytest.mark.parametrize("matmul", ["auto", "library"])
+def test_only_own_unfolds_the_graph(matmul, tmp_path):
     original = model(*FORMS[-1])
-    result = rewritten(original, tmp_path, matmul=matmul, dims={**_dims(original), "S": rows})
-    assert result.operators["Softmax"] == kept
+    result = rewritten(original, tmp_path, matmul=matmul, dims={**_dims(original), "S": 1})
+    assert result.operators == {"MultiHeadAttention": 1}
 
 
 def test_a_step_with_a_cache_is_one_launch(tmp_path):

@@ -17,7 +17,7 @@ from benchmarks.launch_count.standins import environment
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 from tests.helpers import fuse, normal, parse, save
-from tests.passes.attention_models import GUARDED, UNMASKED, attention
+from tests.passes.attention_models import UNMASKED, attention
 from tests.runtime.generation_cases import counted, launches, loads
 
 pytestmark = pytest.mark.skipif(
@@ -33,7 +33,7 @@ CONVOLUTIONS = """g (float[B, 2, 3, 3] x) => (float[B, 2, 3, 3] y) {
 }"""
 STEP = "g (float16[B, 64] x) => (float16[B, 32] y) { a = MatMul(x, w)  y = Relu(a) }"
 MODELS = {
-    "masked": attention(softmax=GUARDED),
+    "masked": attention(),
     "masked fp32": attention(dtype=np.float32, sizes=(1, 256, 80)),
     "unusual scale": attention(UNMASKED, size=64, sizes=(2, 16, 77)),
     "77 keys": attention(size=64, sizes=(2, 16, 77)),

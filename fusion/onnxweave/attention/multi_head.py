@@ -144,7 +144,7 @@ def _is_fused(form: MultiHead, target: Target) -> bool:
     return max(map(launches, form.sizes)) <= _MOST_LAUNCHES
 
 
-def fold(form: MultiHead, editor: Editor) -> None:
+def fold(form: MultiHead, facts: Facts, editor: Editor) -> None:
     add, has_heads = editor.add, len(form.lead) == 2
     editor.move_before(last := form.attention.nodes[-1])
 
@@ -160,7 +160,7 @@ def fold(form: MultiHead, editor: Editor) -> None:
         "MultiHeadAttention",
         packed(query),
         *((key, value) if form.avoids_tensorrt else map(packed, (key, value))),
-        *((None, None, as_heads(_bias(form, editor))) if form.mask else ()),
+        *((None, None, as_heads(_bias(form, facts, editor))) if form.mask else ()),
         domain="com.microsoft",
         num_heads=form.heads,
         scale=form.scale,
@@ -175,15 +175,29 @@ def fold(form: MultiHead, editor: Editor) -> None:
     editor.replace(last, result if has_heads else add("Reshape", result, shape))
 
 
-def _bias(form: MultiHead, editor: Editor) -> ir.Value:
-    add, mask = editor.add, form.mask
-    if form.mask_scale != 1:
-        mask = add("Mul", mask, form.dtype.numpy().type(form.mask_scale))
-    if form.dtype == _FP32:  # Halving so large a number changes no weight.
-        half = add("Mul", mask, 0.5)
-        mask = add("Min", mask, add("Add", half, _SAFE_FP32))
-        mask = add("Max", mask, add("Sub", half, _SAFE_FP32))
-    bias = add("Expand", mask, [1] * len(form.lead) + [*form.lengths])
+def _bias(form: MultiHead, facts: Facts, editor: Editor) -> ir.Value:
+    """Each node here is a launch on stock ORT, unless it works on constants alone."""
+    add, mask, shape = editor.add, form.mask, [1] * len(form.lead) + [*form.lengths]
+
+    def safe(part: ir.Value | None) -> ir.Value | None:
+        if form.mask_scale != 1:
+            part = add("Mul", part, form.dtype.numpy().type(form.mask_scale))
+        if form.dtype == _FP32:  # Halving so large a number changes no weight.
+            half = add("Mul", part, 0.5)
+            part = add("Min", part, add("Add", half, _SAFE_FP32))
+            part = add("Max", part, add("Sub", half, _SAFE_FP32))
+        return part
+
+    if mask and (maker := mask.producer()) and _chooses_finite_numbers(maker, facts):
+        return add("Expand", add("Where", maker.inputs[0], *map(safe, maker.inputs[1:])), shape)
+    bias = add("Expand", safe(mask), shape)
     # Softmax makes NaN of a row of minus infinity, where some of the kernels make zeros.
-    highest = editor.along("ReduceMax", bias, len(form.lead) + 1)
+    highest = editor.along("ReduceMax", bias, len(shape) - 1)
     return add("Add", bias, add("Sub", highest, highest))
+
+
+def _chooses_finite_numbers(node: ir.Node, facts: Facts) -> bool:
+    if operator_name(node) != "Where" or node not in facts.operators:
+        return False
+    choices = (facts.operators[node].operand(position).contents for position in (1, 2))
+    return all(c and isinstance(c[0], float) and math.isfinite(c[0]) for c in choices)

@@ -56,8 +56,6 @@ def _heads(node: ir.Node, kinds: _Kinds, role: str) -> Shape:
     if weights := kinds.get("weights"):
         given = node.attributes.get_ints("qkv_hidden_sizes")
         width = given[-(role == "value")] if given else weights.shape[-1] // 3
-    elif node.domain and role == "key":  # The operator holds it to Q's.
-        width = kinds["query"].shape[-1]
     return (count, width // count) if count and width % count == 0 else ()
 
 

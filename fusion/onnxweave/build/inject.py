@@ -21,6 +21,8 @@ from onnxweave.runtime.format import DOMAIN, DOMAIN_VERSION, call_attributes, fu
 from onnxweave.runtime.ort import ort
 from onnxweave.sizes import Size
 
+_PAST_KEY = 6  # Of MultiHeadAttention's inputs.
+
 
 def inject(model: onnx.ModelProto, calls: Sequence[BuiltCall], facts: Facts) -> onnx.ModelProto:
     """A copy of `model` with `calls` in place of their groups."""
@@ -147,7 +149,8 @@ def _function(
 ) -> onnx.FunctionProto:
     names = {value: f"x{number}" for number, value in enumerate(call.inputs)}
     inputs = list(names.values())
-    nodes = dict.fromkeys(n for node in call.nodes for n in (*size_nodes(node, facts), node))
+    ahead = {node: size_nodes(node, facts) for node in call.nodes if node in facts.operators}
+    nodes = dict.fromkeys(n for node in call.nodes for n in (*ahead.get(node, ()), node))
     body = [proto for node in nodes for proto in _body_nodes(node, names, facts)]
     outputs = [names[value] for value in call.outputs]
     return helper.make_function(DOMAIN, "", ["code", "dims", *inputs], outputs, body, opsets)
@@ -167,6 +170,12 @@ def _body_nodes(
         names[value] = f"v{len(names)}"
     inputs = ["" if value is None else names[value] for value in node.inputs]
     outputs = [names[value] if value.name else "" for value in node.outputs]
+    if node.op_type == "MultiHeadAttention" and any(inputs[_PAST_KEY:]):
+        # From a past of fixed length ORT infers presents without a type, and a function then
+        # fails to load. This view hides the length.
+        past, inputs[_PAST_KEY] = inputs[_PAST_KEY], "past"
+        yield helper.make_node("Shape", [past], ["past_shape"])
+        yield helper.make_node("Reshape", [past, "past_shape"], ["past"])
     proto = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
     proto.attribute.extend(
         ir.serde.serialize_attribute(a) for _, a in sorted(node.attributes.items())

@@ -197,4 +197,5 @@ class Tuner:
 
 
 def _main_sites(plan: Plan) -> list[Site]:
-    return [call.sites[0] for call in plan.calls if len(call.branches[0].steps) == 1]
+    """Not those of an attention operator, whose inputs no run of the model would show."""
+    return [call.sites[0] for call in plan.calls if call.sites[0].group.nodes == call.nodes]

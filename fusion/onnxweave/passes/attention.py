@@ -38,11 +38,12 @@ def unfold(found: Sequence[Attention], facts: Facts, editor: Editor) -> str:
 
 
 def find_foldable(graph: ir.Graph, facts: Facts, policy: Policy) -> list[MultiHead]:
-    forms = (as_multi_head(found, facts, policy.targets) for found in find_attention(graph, facts))
-    return [form for form in forms if form]
+    found = find_attention(graph, facts)
+    left = (one for one in found if policy.matmul != "own" or not one.fits_our_kernel)
+    return [form for one in left if (form := as_multi_head(one, facts, policy.targets))]
 
 
 def fold(forms: Sequence[MultiHead], facts: Facts, editor: Editor) -> str:
     for form in reversed(forms):
-        multi_head.fold(form, editor)
+        multi_head.fold(form, facts, editor)
     return f"{counted(len(forms), 'attention block')} as MultiHeadAttention"

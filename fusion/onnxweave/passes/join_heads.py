@@ -13,11 +13,11 @@ import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.analysis.facts import Facts
-from onnxweave.model.editor import Editor
-from onnxweave.planner.policy import Policy
 from onnxweave.cost.gpus import Target
 from onnxweave.cost.libraries import product_time, stream_time
 from onnxweave.forecast.operation import Tensor
+from onnxweave.model.editor import Editor
+from onnxweave.planner.policy import Policy
 from onnxweave.wording import counted
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)

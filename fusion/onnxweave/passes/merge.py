@@ -12,13 +12,13 @@ import onnx_ir as ir
 from onnxweave.analysis.dependences import operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.weights import is_weight, read_weight
-from onnxweave.model.editor import Editor
-from onnxweave.planner.policy import Policy
 from onnxweave.cost.gpus import Target
 from onnxweave.cost.libraries import stream_time
 from onnxweave.forecast.operation import Tensor, operation_of
 from onnxweave.forecast.operators import operation_times
+from onnxweave.model.editor import Editor
 from onnxweave.passes.split_bias import Product, find_products, finish, multiply
+from onnxweave.planner.policy import Policy
 
 # Of weights and results together: concatenating holds a few copies of the weights, and the result
 # lives until all its parts are read.

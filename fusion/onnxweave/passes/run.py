@@ -12,13 +12,13 @@ import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_nodes
 from onnxweave.analysis.facts import Facts
+from onnxweave.forecast.step import microseconds
+from onnxweave.forecast.timeline import Forecast
+from onnxweave.model.editor import Editor
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.normalise import freeze_inputs
 from onnxweave.model.workspace import Workspace
 from onnxweave.passes import attention, join_heads, merge, split_bias
-from onnxweave.model.editor import Editor
-from onnxweave.forecast.step import microseconds
-from onnxweave.forecast.timeline import Forecast
 from onnxweave.passes.simplify import simplify
 from onnxweave.planner.plan import Layout, Planner, Schedules
 from onnxweave.planner.policy import SLACK, Evidence, Policy

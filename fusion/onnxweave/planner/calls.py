@@ -57,17 +57,31 @@ class Call:
     def sites(self) -> list[Site]:
         return [step for b in self.branches for step in b.steps if isinstance(step, Site)]
 
+    @property
+    def main(self) -> int:
+        """Which of its sites a report shows. An attention operator may have others before it."""
+        return next((n for n, site in enumerate(self.sites) if site.has_attention), 0)
+
     def bind(self, size: Size) -> Size:
         return sizes.map_atoms(size, self.bindings.__getitem__)
 
 
-def call_of(name: str, site: Site, facts: Facts, branches: Sequence[Branch] = ()) -> Call:
-    """For the nodes of `site`, which is the only branch unless others are given."""
-    nodes, branches = site.group.nodes, tuple(branches) or (Branch((site,)),)
+def call_of(
+    name: str,
+    subject: Site | Delegated,
+    facts: Facts,
+    branches: Sequence[Branch] = (),
+    needs: Mapping[Size, str] | None = None,
+) -> Call:
+    """For the nodes of `subject`, which is the only branch unless others are given."""
+    nodes = subject.group.nodes if isinstance(subject, Site) else (subject.node,)
+    branches, ours = tuple(branches) or (Branch((subject,)),), facts.operators.keys() & nodes
     steps = [step for branch in branches for step in branch.steps]
-    made = dict.fromkeys(value for node in nodes for value in node.outputs)
-    read = outside((value for step in steps for value in step.inputs if value), made)
-    measured = outside((value for node in nodes for value in tensors_needed(node, facts)), made)
+    written = (v for maker in (*nodes, *steps) for v in maker.outputs if v and v.name)
+    made = dict.fromkeys(written)
+    roots = (b.views.get(v, v) for b in branches for step in b.steps for v in step.inputs if v)
+    read = outside(roots, made)
+    measured = outside((v for n in nodes if n in ours for v in tensors_needed(n, facts)), made)
     binder = _Binder(facts, dict.fromkeys([*read, *measured]))
     types = {
         v: TensorType(facts.types[v].dtype, tuple(map(binder.bind, facts.types[v].shape)))
@@ -80,9 +94,11 @@ def call_of(name: str, site: Site, facts: Facts, branches: Sequence[Branch] = ()
         binder.bind(size)
 
     def checks() -> Iterator[tuple[Size, str]]:
-        symbols = {symbol: binder.bind(size) for symbol, size in site.sizes.items()}
-        yield from ((sizes.substitute(c, symbols), text) for c, text in site.region.conditions())
-        yield from ((binder.bind(c), text) for n in nodes for c, text in index_checks(n, facts))
+        if isinstance(subject, Site):
+            symbols = {symbol: binder.bind(size) for symbol, size in subject.sizes.items()}
+            yield from ((sizes.substitute(c, symbols), t) for c, t in subject.region.conditions())
+            yield from ((binder.bind(c), t) for n in nodes for c, t in index_checks(n, facts))
+        yield from ((binder.bind(c), t) for c, t in (needs or {}).items())
         for value in read:
             for extents in zip(types[value].shape, binder.inputs[value].shape, strict=True):
                 yield sizes.equal(*extents), "the shapes of its inputs do not belong together"
@@ -92,7 +108,7 @@ def call_of(name: str, site: Site, facts: Facts, branches: Sequence[Branch] = ()
         name,
         nodes,
         tuple(binder.inputs),
-        site.outputs,
+        tuple(filter(None, subject.outputs)),
         branches,
         {**types, **binder.inputs},
         binder.known,

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from onnxweave.analysis.case import Shapes
 from onnxweave.analysis.facts import Facts
+from onnxweave.attention.found import Attention
+from onnxweave.attention.match import gather_chains
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators.convolution import Conv, DepthwiseConv
 from onnxweave.kernels.operators.products import Product
-from onnxweave.attention.found import Attention
-from onnxweave.attention.match import gather_chains
 
 _MOST_TAPS = 1024  # Of a depthwise window, which one thread sums.
 _WITH_LIBRARY = "it stays with cuBLAS or cuDNN, which offer no PTX to fuse"

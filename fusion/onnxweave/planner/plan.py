@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 from onnxweave.analysis.case import Case
 from onnxweave.analysis.facts import Facts
+from onnxweave.attention.found import Attention
+from onnxweave.attention.match import find_attention
 from onnxweave.cost.gpus import Target
 from onnxweave.errors import Error, InvalidInput, Unsupported
 from onnxweave.forecast.operators import node_steps
@@ -18,6 +20,7 @@ from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.model.normalise import CALL_PREFIX
 from onnxweave.planner import ranges
+from onnxweave.planner.attention_calls import AttentionCall
 from onnxweave.planner.branches import library_branch
 from onnxweave.planner.calls import Branch, Call, call_of
 from onnxweave.planner.groups import ALONE, Group, find_groups
@@ -35,6 +38,11 @@ Schedules = dict[tuple[str, str], Site | Error]  # By kind and setting. It may o
 _NO_GAIN = (
     f"it stays with cuBLAS or cuDNN: our kernel is not estimated to be {MARGIN} times as fast, and"
     " no GPU has measured it to be faster. --matmul own takes it"
+)
+_TOO_MANY = f"a model can hold at most {MAX_FUNCTIONS} different fused kernels"
+_STAYS_FOLDED = (
+    f"it stays ORT's own operator: our kernels are not estimated to be {MARGIN} times as fast at"
+    " a typical size. --matmul own takes it"
 )
 
 
@@ -82,6 +90,7 @@ class Planner:
         self._matrix = MatrixOptions.for_targets(policy.targets, policy.tf32)
         self._sites: dict[tuple[Group, Case], Site] = {}
         self._ranges: dict[str, ranges.Ranges] = {}
+        self._attention_ranges: dict[str, ranges.Ranges | None] = {}
         self._gains: dict[str, float] = {}
         self._launches_with_own: int | None = None
         self._node_times = functools.cache(self._time_node)
@@ -109,12 +118,18 @@ class Planner:
         skipped = dict(layout.skipped)
         for site in layout.sites:
             if len(kinds) == MAX_FUNCTIONS and site.kind not in kinds:
-                reason = f"a model can hold at most {MAX_FUNCTIONS} different fused kernels"
-                skipped.update(dict.fromkeys(site.group.nodes, reason))
+                skipped.update(dict.fromkeys(site.group.nodes, _TOO_MANY))
                 continue
             kinds.add(site.kind)
             branches = self._branches(site, layout.facts)
             calls.append(call_of(f"{CALL_PREFIX}{len(calls)}", site, layout.facts, branches))
+        for found in find_attention(self._graph, self._facts):
+            if found.is_operator and self._policy.matmul != "library":
+                try:
+                    calls.append(self._attention_call(f"{CALL_PREFIX}{len(calls)}", found, kinds))
+                    del skipped[found.nodes[0]]
+                except Error as objection:
+                    skipped[found.nodes[0]] = str(objection)
         gains = {
             str(n.name): gain for n in skipped if (gain := self._gains.get(str(n.name), 0)) > 0
         }
@@ -242,6 +257,22 @@ class Planner:
         case = next((case for case in self._cases if case is not facts.typical), facts.typical)
         plain = self._without_products(case)
         return library_branch(site.group, plain, lambda group: self._site(group, plain))
+
+    def _attention_call(self, name: str, found: Attention, kinds: set[str]) -> Call:
+        """Made for the first typical size at which our kernels win. Else `Unsupported`."""
+        if reason := self._evidence.rejections.nodes.get(str(found.nodes[0].name)):
+            raise Unsupported(reason)
+        is_forced, known = self._policy.matmul == "own", self._attention_ranges
+        for case in self._cases:
+            plan = AttentionCall(found, self._without_products(case), self._site)
+            if plan.kind not in known:
+                known[plan.kind] = None if is_forced else plan.winning_ranges(self._policy.targets)
+            if is_forced or known[plan.kind] is not None:
+                if len(kinds | {plan.kind}) > MAX_FUNCTIONS:
+                    raise Unsupported(_TOO_MANY)
+                kinds.add(plan.kind)
+                return plan.call(name, known[plan.kind])
+        raise Unsupported(_STAYS_FOLDED)
 
     # ---- Times ----
 

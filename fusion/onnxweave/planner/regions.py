@@ -42,6 +42,10 @@ class Site:
     launches: Sequence[Sequence[Variant]] = ()  # Once it is scheduled: the variants of each.
     setting: Setting = field(default_factory=dict)
 
+    @property
+    def has_attention(self) -> bool:
+        return any(part.attention for part in self.region.parts)
+
     def evaluator(self, case: Case) -> Evaluator:
         """Of the sizes in its region and its kernels."""
         return Evaluator({symbol: max(case.size(size), 0) for symbol, size in self.sizes.items()})

@@ -66,8 +66,7 @@ def margin(site: Site, case: Case) -> float:
     """With one row a tie will do: either kernel only streams the weights, and a launch is saved."""
     size, products = site.evaluator(case), products_of(site)
     is_one_row = all(min(size(p.problem.rows), size(p.problem.columns)) == 1 for p in products)
-    is_attention = any(part.attention for part in site.region.parts)
     saves_launches = len(site.group.launching) > len(products) or any(p.has(2) for p in products)
     if not products:
         return 1
-    return 1 / SLACK if is_one_row and saves_launches and not is_attention else MARGIN
+    return 1 / SLACK if is_one_row and saves_launches and not site.has_attention else MARGIN

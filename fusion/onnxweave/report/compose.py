@@ -147,7 +147,7 @@ def _summary(result: Result) -> str:
 
 
 def _group(call: BuiltCall, result: Result) -> Group:
-    site, saving, best = call.sites[0], result.savings[call.name], _best(call)
+    site, saving, best = call.sites[call.main], result.savings[call.name], _best(call)
     works = works_at(best.variant, Evaluator(site.region.typical))
     strategies = ("partition", *rivals(works), best.fused.strategy) if len(works) > 1 else ()
     target = result.policy.targets[0]
@@ -170,14 +170,17 @@ def _group(call: BuiltCall, result: Result) -> Group:
 
 def _best(call: BuiltCall) -> Woven:
     """The kernel that gives the results at the sizes that it is made for."""
-    size, kernels = Evaluator(call.sites[0].region.typical), call.code.kernels[0][-1]
+    size, kernels = (
+        Evaluator(call.sites[call.main].region.typical),
+        call.code.kernels[call.main][-1],
+    )
     return next((kernel for kernel in kernels if size(kernel.variant.condition)), kernels[-1])
 
 
 def _add_code(group: Group, call: BuiltCall, place: int) -> None:
     best, group["kernel"] = _best(call).fused, place
     group["resources"] = {cubin.arch: _resources(cubin, best.entry) for cubin in call.code.cubins}
-    forms = (kernel.preemptible for variants in call.code.kernels[0] for kernel in variants)
+    forms = (kernel.preemptible for variants in call.code.kernels[call.main] for kernel in variants)
     if form := next(filter(None, forms), None):
         group["preemptible"] = Preemptible(
             check_every=form.check_every, from_blocks=form.from_blocks

@@ -104,7 +104,7 @@ def _remaining(result: Result) -> Iterator[Remainder]:
 
 
 def _described(call: Call) -> str:
-    launching = call.sites[0].group.launching
+    launching = [node for node in call.sites[0].group.launching if node in call.nodes] or call.nodes
     return f"our kernel for {tally(map(operator_name, launching), most=4)}"
 
 
