@@ -47,10 +47,11 @@ def test_it_stays_where_that_could_be_slower_or_is_needed(tmp_path, batch, token
     assert "join heads" not in result.rewrites
 
 
-def test_it_stays_where_a_product_for_each_item_would_be_slower(tmp_path):
-    text = """g (float[512, 8, 4, 4] p, float[512, 8, 4, 64] v) => (float[512, 4, 512] y) {
+@pytest.mark.parametrize(("batch", "typical"), [(512, {}), ("N", {"N": 1})])
+def test_it_stays_where_a_product_for_each_item_would_be_slower(tmp_path, batch, typical):
+    text = f"""g (float[{batch}, 8, 4, 4] p, float[{batch}, 8, 4, 64] v) => (float[?, 4, 512] y) {{
         m = MatMul(p, v)  t = Transpose<perm = [0, 2, 1, 3]>(m)
         r = Reshape(t, target)  y = MatMul(r, w)
-    }"""
-    result = rewritten(parse(text, target=np.array([0, 0, 512]), w=normal(512, 512)), tmp_path)
-    assert "join heads" not in result.rewrites
+    }}"""
+    original = parse(text, target=np.array([0, 0, 512]), w=normal(512, 512))
+    assert not rewritten(original, tmp_path, dims=typical).kept

@@ -65,7 +65,8 @@ def test_heads_may_be_folded_into_the_batch(tmp_path, mask):
 @pytest.mark.usefixtures("at_any_cost")
 def test_hidden_rows_and_numbers_that_are_not_finite(tmp_path, softmax, dtype, keys):
     model = attention(BIASED, softmax, dtype, sizes=(3, 16, keys))
-    fused, tolerance = fuse(model, tmp_path), HALF if dtype == np.float16 else 2e-5
+    fused = fuse(model, tmp_path, matmul="library")
+    tolerance = HALF if dtype == np.float16 else 2e-5
     assert is_rewritten(fused)
     for name in ("x", "k", "v", "bias"):
         for special in (np.nan, np.inf, -np.inf):
@@ -116,8 +117,15 @@ def test_scores_that_are_replaced_stay_replaced(tmp_path, matmul):
         ),
     ],
     ids=[
-        *("short fp32", "few queries", "odd head size", "large batch", "other axis", "weights changed"),
-        *("two masks", "mask enlarged", "scores rounded"),
+        *(
+            "short fp32",
+            "few queries",
+            "odd head size",
+            "large batch",
+            "other axis",
+            "weights changed",
+        ),
+        *("weights changed", "two masks", "mask enlarged", "scores rounded"),
     ],
 )
 def test_what_would_not_be_one_launch_or_the_same_stays(tmp_path, model):

@@ -87,6 +87,6 @@ def test_without_our_kernel_nothing_is_left_decomposed(matmul, tmp_path, monkeyp
 def test_a_long_cache_goes_to_orts_kernels(name, tmp_path):
     result = fuse(STEPS[name], tmp_path, dims={"L": 64})
     for keys, graph in [(64, False), (6000, False), (6000, True)]:
-        libraries = [onnxweave.runtime_library()]
-        count = count_launches(result.path, dims={"L": keys}, libraries=libraries, cuda_graph=graph)
+        library = onnxweave.runtime_library()
+        count = count_launches(result.path, dims={"L": keys}, library=library, cuda_graph=graph)
         assert (count["launches"] == count["driver_launches"]) == (keys == 64)

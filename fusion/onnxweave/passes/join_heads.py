@@ -22,7 +22,7 @@ from onnxweave.wording import counted
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _ALIGNMENT = 16  # Bytes in a row of tokens. With less, cuBLAS takes slower kernels.
-_LARGE_BATCH = 64  # Stands for the other sizes of a dynamic batch.
+_LARGE_BATCH = 64  # Stands for those sizes of a dynamic batch that the plan does not time.
 
 
 @dataclass(frozen=True)
@@ -88,16 +88,15 @@ def _join_after(mix: ir.Node, facts: Facts, targets: Sequence[Target]) -> Iterat
         and not (any(projection.inputs[2:]) or attributes.get_int("transA"))
         and attributes.get_float("alpha", 1.0) == 1
     ):
-        batches = {facts.at_typical(batch), batch if isinstance(batch, int) else _LARGE_BATCH}
-        results = [Tensor(mixed.dtype, (count, tokens, width)) for count in batches]
-        if all(_gains(result, target) for result in results for target in targets):
+        large = Tensor(mixed.dtype, (_LARGE_BATCH, tokens, width))
+        if isinstance(batch, int) or all(_gains(large, target) for target in targets):
             yield Join(mix, reshape, projection, width, tokens)
 
 
 def _gains(result: Tensor, target: Target) -> bool:
     """The Transpose goes, but the projection becomes one product for each item of the batch."""
     (batch, tokens, width), unit = result.shape, result.unit
-    after = product_time(batch, tokens, width, width, unit, target, shares_right=True)
+    after = product_time(batch, tokens, width, width, unit, target)
     before = product_time(1, batch * tokens, width, width, unit, target)
     transposing = stream_time(2 * result.bytes, target)
     return after.microseconds < before.microseconds + transposing.microseconds
