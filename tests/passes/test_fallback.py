@@ -13,6 +13,8 @@ from onnxweave.runtime.sessions import CUDA_PROVIDER
 from tests.helpers import normal, parse, save
 from tests.passes import test_unfold_attention as contrib
 from tests.passes.attention_models import GUARDED, attention
+from tests.passes.exported_layers import decoder, encoder
+from tests.passes.rewriting import rewritten
 
 pytestmark = pytest.mark.skipif(
     CUDA_PROVIDER not in ort.get_available_providers(), reason="needs onnxruntime-gpu"
@@ -30,6 +32,10 @@ BLOCK = """g (float[N, 32] x) => (float[N, 32] y) {
     a = Gemm(x, w, bias)  r = Div(a, root)  e = Erf(r)  p = Add(e, one)  m = Mul(a, p)
     g = Mul(m, half)  b = Gemm(g, w, bias)  s = Add(b, x)  y = LayerNormalization(s, bias, bias)
 }"""
+RESIDUAL = """g (float[B, S, 32] x, float[B, S, 1] keep) => (float[B, S, 32] y) {
+    a = Mul(x, keep)  b = Tanh(a)  c = MatMul(b, w)
+    s = Add(c, x)  y = LayerNormalization(s, bias, bias)
+}"""
 NUMBERS = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
 
 
@@ -45,6 +51,8 @@ CASES = {
         "merge",
     ),
     "biases": (parse(BLOCK, w=normal(32, 32), bias=normal(32), **NUMBERS), {"N": 64}, "split bias"),
+    "named sizes": (parse(RESIDUAL, w=normal(32, 32), bias=normal(32)), {"B": 1, "S": 4096}, None),
+    "decoder": (decoder(), {"B": 1, "S": 16, "P": 48, "T": 64}, "split bias"),
     "mask": (attention(), {}, "attention"),
     "guarded mask": (attention(softmax=GUARDED), {}, None),
     "operator": (contrib.model(*contrib.FORMS[-1]), {"B": 1, "S": 1, "P": 63}, None),
@@ -66,3 +74,8 @@ def test_stock_ort_launches_no_more(name, tmp_path):
     onnx.save(fused, tmp_path / "fused.onnx")
     before, after = (count_launches(p, dims=dims) for p in (path, tmp_path / "fused.onnx"))
     assert after["launches"] <= before["launches"]
+
+
+def test_a_merge_that_would_hide_attention_from_ort_is_not_kept(tmp_path):
+    result = rewritten(encoder(), tmp_path, dims={"B": 1, "S": 16})
+    assert not result.kept and "stock ORT's launches" in result.rewrites["merge"].detail

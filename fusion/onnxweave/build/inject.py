@@ -86,7 +86,6 @@ class _Injector:
         )
         self._functions: dict[tuple[bytes, bytes], str] = {}
         self._model_inputs = {value.name for value in model.graph.input}
-        self._labels: dict[Size, str] = {}
         self._opsets = [opset for opset in model.opset_import if opset.domain != DOMAIN]
         model.ir_version = max(model.ir_version, FUNCTIONS_IR_VERSION)
         model.opset_import.append(helper.make_opsetid(DOMAIN, DOMAIN_VERSION))
@@ -125,8 +124,11 @@ class _Injector:
             str(value.name), kind.dtype, list(map(self._label, kind.shape))
         )
 
-    def _label(self, size: Size) -> int | str:
-        """Two dimensions get one name only if they are equal: ORT reuses buffers by these names."""
+    def _label(self, size: Size) -> int | str | None:
+        """Two dimensions get one name only if they are equal: ORT reuses buffers by these names.
+
+        A name of our own would hide the one that stock ORT infers, which its rewrites compare.
+        """
         if isinstance(size, int):
             return size
         if sizes.as_atom(size) and size in self._facts.origins:
@@ -135,7 +137,7 @@ class _Injector:
                 given = source.shape[axis]
                 if isinstance(given, ir.SymbolicDim) and given.value:
                     return str(given.value)
-        return self._labels.setdefault(size, f"onnxweave_size_{len(self._labels)}")
+        return None
 
     def _initializer(self, wish: str, array: np.ndarray) -> str:
         if (key := array.tobytes()) not in self._constants:
