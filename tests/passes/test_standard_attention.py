@@ -130,8 +130,9 @@ def test_layers_share_the_reduction_of_their_mask(tmp_path):
     result.check(**feeds(original))
 
 
-def test_a_step_with_a_cache_is_one_launch_under_auto(tmp_path):
-    original = model(CACHED, CAUSAL)
+@pytest.mark.parametrize("opset", [23, 25])
+def test_a_step_with_a_cache_is_one_launch_under_auto(opset, tmp_path):
+    original = model(CACHED, CAUSAL, opset)
     result = fuse(original, tmp_path, dims={"B": 2, "S": 1}, static=True)
     assert "Attention" not in {node.op_type for node in result.model.graph.node}
     assert result.report["launches"]["after"] == 1
