@@ -75,8 +75,8 @@ def weave(sites: Sequence[Site], weaving: Weaving) -> list[Kernels]:
 
     def forms(sharing: Sharing) -> Iterator[tuple[Variant, Fused]]:
         made = fused_by(sharing)
-        if made.strategy != "partition" and sharing.large and sharing.large != sharing.variant:
-            yield sharing.large, made
+        if made.strategy != "partition" and sharing.similar and sharing.similar != sharing.variant:
+            yield sharing.similar, made
             made = fused_by(replace(sharing, strategy="partition"))
         yield sharing.variant, made
 

@@ -17,7 +17,7 @@ from onnxweave.options import STRATEGIES
 from onnxweave.planner.ranges import probes_of
 from onnxweave.planner.regions import Site
 from onnxweave.planner.times import variant_taken
-from onnxweave.sizes import Evaluator
+from onnxweave.sizes import Evaluator, Size
 from onnxweave.weaver.ranking import Demand, Works
 
 # The weaver's two entries in a site's setting.
@@ -45,7 +45,7 @@ class Sharing:
     reason: str = ""  # In place of the weaver's.
     register_cap: int | None = None
     demand: Demand | None = None  # For `auto`, as is the next.
-    large: Variant | None = None  # The sizes that another strategy than a partition may take.
+    similar: Variant | None = None  # The sizes that another strategy than a partition may take.
 
 
 def typical_variants(site: Site) -> list[Variant]:
@@ -93,11 +93,16 @@ def _sharing(site: Site, variant: Variant, is_typical: bool, weaving: Weaving) -
         return plain
     if not is_typical:
         return replace(plain, strategy="partition", reason="It is for other sizes.")
-    # With few blocks a partition spreads over more multiprocessors, so it keeps the small sizes.
-    blocks = sum(source.blocks for source in variant.sources)
-    is_large = sizes.less(site.region.at_typical(blocks), 2 * blocks)
-    large = replace(variant, condition=variant.condition * is_large)
-    return replace(plain, demand=_demand(site, large, works, weaving), large=large)
+    similar = replace(variant, condition=variant.condition * _is_like_typical(site, variant))
+    return replace(plain, demand=_demand(site, similar, works, weaving), similar=similar)
+
+
+def _is_like_typical(site: Site, variant: Variant) -> Size:
+    """With few blocks, or one member with most of them, a partition fills the GPU better."""
+    grids, typical = [source.blocks for source in variant.sources], site.region.at_typical
+    total = sum(grids)
+    shares = (sizes.less(typical(own) * total, 2 * own * typical(total)) for own in grids)
+    return sizes.less(typical(total), 2 * total) * sizes.product(shares)
 
 
 def _demand(site: Site, variant: Variant, lead: Works, weaving: Weaving) -> Demand:
