@@ -85,9 +85,11 @@ def test_views_transposes_and_scalars_reach_the_library(outputs, body, tmp_path)
         fused.check(x=normal(rows, 64), u=normal(64, 64, seed=1))
 
 
-def test_a_convolution_goes_to_cudnn_at_a_large_batch(tmp_path):
-    text = """g (float[N,4,6,6] x) => (float[N,8,4,4] y) { c = Conv(x, w, b)  y = Relu(c) }"""
-    fused = fuse(parse(text, w=normal(8, 4, 3, 3), b=normal(8)), tmp_path)
+def test_a_convolution_goes_to_cudnn_beyond_the_sizes_that_were_tried(tmp_path):
+    text = """g (float[N,8,6,6] x) => (float[N,8,4,4] y) {
+        c = Conv<group = 8>(x, w, b)  y = Relu(c)
+    }"""
+    fused = fuse(parse(text, w=normal(8, 1, 3, 3), b=normal(8)), tmp_path)
     library = onnxweave.runtime_library()
     few, many = (count_launches(fused.path, dims={"N": n}, library=library) for n in (1, 70_000))
     assert (few["launches"], few["cudnn_calls"]) == (1, 0) and many["cudnn_calls"]

@@ -53,8 +53,9 @@ def test_the_terminal_leads_with_the_verdict(fused):
 
 
 def test_a_small_gain_is_called_so(tmp_path):
-    text = "g (float[4096,2048] x) => (float[4096,2048] y, float[4] z) { y = MatMul(x, w)  n = Neg(b)  s = Mul(n, u)  z = Exp(s) }"
-    text = text.replace("x) =>", "x, float[4] b, float[4] u) =>")
+    text = """g (float[16384,2048] x, float[4] b) => (float[16384,2048] y, float[4] z) {
+        y = MatMul(x, w)  n = Neg(b)  z = Exp(n)
+    }"""
     latency = onnxweave.analyze(save(parse(text, w=normal(2048, 2048)), tmp_path))["latency"]
     assert latency["after_us"] < latency["before_us"] and "under 3%" in latency["verdict"]
     assert latency["remaining"][0]["what"] == "ORT's MatMul"

@@ -52,7 +52,7 @@ MODELS = {
     "step": parse(STEP, w=normal(64, 32, dtype=np.float16)),
 }
 OPTIONS = {
-    "any size": {"dims": {"B": 2, "S": 16, "T": 16}, "matmul": "library"},
+    "any size": {"dims": {"B": 2, "S": 16, "T": 16}},
     "step": {"dims": {"B": 1}, "arch": ()},
 }
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 
 from onnxweave.build.preemption import Form, preemptible_form
 from onnxweave.build.sharing import Sharing, Weaving, check_shared_memory, sharings
+from onnxweave.cuda import turing
 from onnxweave.cuda.assemble import Cubin, assemble
 from onnxweave.cuda.nvrtc import compile_ptx
+from onnxweave.cuda.targets import PTX_ARCHITECTURE
 from onnxweave.kernels.generate import ENTRY, Source
 from onnxweave.kernels.variants import Variant
 from onnxweave.planner.regions import Site
@@ -100,4 +102,9 @@ def assemble_all(kernels: Sequence[Kernels], architectures: Sequence[str]) -> Co
     forms = [kernel.preemptible for kernel in every if kernel.preemptible]
     ptx = combine([*(k.fused.ptx for k in every), *(form.fused.ptx for form in forms)])
     cubins = tuple(assemble(ptx, arch) for arch in architectures)
-    return Code(kernels, cubins, pack_code(ptx, cubins))
+    is_lacking = PTX_ARCHITECTURE not in architectures and turing.needs_lowering(
+        ptx, PTX_ARCHITECTURE
+    )
+    return Code(
+        kernels, cubins, pack_code(ptx, cubins, [turing.lowered(ptx)] if is_lacking else [])
+    )

@@ -164,7 +164,11 @@ class Planner:
                 skipped.update(dict.fromkeys(site.group.nodes, reason))
                 own = theirs
             charges[site.group.launching] = own
-        left = (node for node in grouping.skipped if node.name not in absorbed)
+        left = (
+            node
+            for node in grouping.skipped
+            if node.name not in absorbed or is_product(node, self._facts)
+        )
         charges.update({(node,): self._node_times(node) for node in left})
         kept = [site for site in sites if site.group.nodes[0] not in skipped]
         return Layout(facts, kept, skipped, charges)
