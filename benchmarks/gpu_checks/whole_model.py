@@ -87,7 +87,7 @@ class _Race:
 
 def _program(encoder: Encoder, target: Target) -> tuple[Program, dict[str, Array]]:
     """Tuned afresh, without the user's tuning database."""
-    arch, stage = target.gpu.arch, Stages({"measure": 1}, None)
+    arch, stage = target.gpu.arch, Stages(["measure"], None)
     with temporary_workspace() as workspace:
         database = workspace.new_path(".sqlite")
         options = Options(arch=[arch], matmul="own", tune_seconds=TUNE_SECONDS, tuning_db=database)

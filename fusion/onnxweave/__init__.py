@@ -8,6 +8,7 @@ from onnxweave.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from onnxweave import tuning
+    from onnxweave.comparison import bench, verify
     from onnxweave.cuda.driver import gpu_obstacle, local_gpu
     from onnxweave.emulator import emulate
     from onnxweave.forecast.estimate import estimate
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from onnxweave.model.load import check_model
     from onnxweave.model.save import check_outputs
     from onnxweave.options import Options
-    from onnxweave.pipeline import analyze, bench, optimize, verify
+    from onnxweave.pipeline import analyze, optimize
     from onnxweave.progress import Progress
     from onnxweave.runtime.library import runtime_library
     from onnxweave.runtime.sessions import session
@@ -51,7 +52,7 @@ _HOMES = {
     "Options": "options",
     "Progress": "progress",
     "analyze": "pipeline",
-    "bench": "pipeline",
+    "bench": "comparison",
     "check_model": "model.load",
     "check_outputs": "model.save",
     "emulate": "emulator",
@@ -62,7 +63,7 @@ _HOMES = {
     "preemptible": "weaver",
     "runtime_library": "runtime.library",
     "session": "runtime.sessions",
-    "verify": "pipeline",
+    "verify": "comparison",
     "weave": "weaver",
 }
 

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from onnxweave.analysis.dependences import all_nodes
 from onnxweave.build.compiled import compile_plan, outline_plan
 from onnxweave.build.inject import inject
 from onnxweave.build.sharing import Weaving
 from onnxweave.cuda.driver import again_without_a_failing_gpu, gpu_obstacle, usable_gpu
 from onnxweave.dump import Dump
-from onnxweave.errors import Error, Unsupported
+from onnxweave.errors import Error
 from onnxweave.forecast.step import microseconds
 from onnxweave.forecast.timeline import Forecast
-from onnxweave.measure.bench import Bench
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer, ModelTiming
 from onnxweave.measure.tuner import Tuner
@@ -30,39 +30,26 @@ from onnxweave.model.normalise import normalise
 from onnxweave.model.save import FilePath, check_outputs, save
 from onnxweave.model.workspace import Workspace, data_bytes, temporary_workspace
 from onnxweave.options import Options
-from onnxweave.passes.run import Prepared, run_passes
+from onnxweave.passes.run import SIMPLIFY, Prepared, run_passes
 from onnxweave.planner.plan import Plan, Planner, Schedules
 from onnxweave.planner.policy import SLACK, Evidence, Policy, Rejections
 from onnxweave.planner.survey import Survey
-from onnxweave.progress import Progress, Stages
+from onnxweave.progress import SHARES, OnProgress, Stages
 from onnxweave.report.compose import compose
 from onnxweave.report.result import Result
 from onnxweave.report.schema import Report
 from onnxweave.tuning import Database
 from onnxweave.verification.groups import GroupChecks, check_groups, rounds_to_tf32
-from onnxweave.verification.interface import check_interface, frozen_shapes
-from onnxweave.verification.records import Verification, failure
-from onnxweave.verification.runner import Device
-from onnxweave.verification.whole import Original, summarise, without_groups
+from onnxweave.verification.interface import check_interface
+from onnxweave.verification.place import device, device_name, gpu_notes
+from onnxweave.verification.records import failure
+from onnxweave.verification.whole import Original, summarise
 from onnxweave.wording import shapes_text
 
-OnProgress = Callable[[Progress], None] | None
-
-_SHARES = {
-    "load": 5,
-    "prepare": 15,
-    "plan": 5,
-    "measure": 200,
-    "generate": 15,
-    "weave": 5,
-    "assemble": 10,
-    "verify": 40,
-    "bench": 30,
-    "inject": 5,
-}
 _PLANNING = ("load", "prepare", "plan")
 _ON_A_GPU = ("measure", "bench")
-_LONGEST_VERIFIED_US = 2000  # On a GPU, at a further typical size. The CPU needs minutes for that.
+# A further typical size may take this much longer on a GPU. Beyond, the CPU would need minutes.
+_MOST_VERIFIED_US = 2000
 
 
 @dataclass(frozen=True)
@@ -77,6 +64,10 @@ class _Job:
     inputs: Inputs
     policy: Policy
     before: Forecast
+    measurements: Measurements
+    tuner: Tuner | None
+    builds: bool
+    schedules: Schedules = field(default_factory=dict)
 
 
 @again_without_a_failing_gpu
@@ -87,20 +78,17 @@ def optimize(
     chosen, target = Options.from_keywords(options), Path(output)
     others = [Database(chosen.tuning_db).path, *map(Path, filter(None, [chosen.inputs]))]
     with temporary_workspace() as workspace, Measurer(chosen, workspace) as measurer:
-        stage = _stages([s for s in _SHARES if measurer.tuner or s not in _ON_A_GPU], progress)
+        stage = Stages([s for s in SHARES if measurer.tuner or s not in _ON_A_GPU], progress)
         with stage("load"):
             check_outputs(model, target, others=others)
             loaded = load(Path(model), workspace)
-            job = _job(loaded.proto, chosen, workspace, stage)
-        done, original = (
-            _settle(job, measurer.measurements, measurer.tuner, builds=True),
-            job.original,
-        )
+            job = _job(loaded.proto, chosen, workspace, stage, measurer)
+        done, original = _settle(job), job.original
         with stage("verify"):
             fused = inject(done.prepared.proto, done.calls, done.plan.facts)
             check_interface(loaded.proto, fused)
             checks = [
-                *original.check_kernels(fused, _device(), rounds_to_tf32(done.calls)),
+                *original.check_kernels(fused, device(), rounds_to_tf32(done.calls)),
                 *original.check_fallback(fused),
             ]
             job.dump.checks("verify model", checks)
@@ -113,16 +101,16 @@ def optimize(
             save(better, workspace, target, needed, external=bool(loaded.data_files))
         verification = summarise(
             [*done.checks.passed, *checks],
-            _device_name(),
+            device_name(),
             [*original.unchecked, *done.checks.unchecked],
-            [*_gpu_notes(), *original.notes, *done.notes],
+            [*gpu_notes(), *original.notes, *done.notes],
         )
         return compose(Path(model), done, timing, verification, stage.seconds)
 
 
 def analyze(model: FilePath, *, progress: OnProgress = None, **options: Any) -> Report:
     """The plan that `optimize` would build, with its reasons. Nothing is compiled or timed."""
-    stage = _stages(_PLANNING, progress)
+    stage = Stages(_PLANNING, progress)
     with planned(model, Options.from_keywords(options), stage) as result:
         timing = ModelTiming(obstacle=gpu_obstacle() or "analyze times nothing")
         return compose(Path(model), result, timing, None, stage.seconds)
@@ -130,81 +118,73 @@ def analyze(model: FilePath, *, progress: OnProgress = None, **options: Any) -> 
 
 @contextmanager
 def planned(model: FilePath, options: Options, stage: Stages | None = None) -> Iterator[Result]:
-    stage = stage or _stages(_PLANNING, None)
+    stage = stage or Stages(_PLANNING, None)
     with temporary_workspace() as workspace:
         with stage("load"):
-            job = _job(load(Path(model), workspace).proto, options, workspace, stage)
-        yield _settle(job, Measurements(options, usable_gpu()), None, builds=False)
+            job = _job(load(Path(model), workspace).proto, options, workspace, stage, None)
+        yield _settle(job)
 
 
-def _settle(job: _Job, measurements: Measurements, tuner: Tuner | None, builds: bool) -> Result:
-    """The only loop. What a stage rejects or measures is an input of the next plan."""
-    stage, workspace, inputs, dump = job.stage, job.workspace, job.inputs, job.dump
-    rejections, schedules = Rejections(), Schedules()
-    # To learn whether `auto` should take a product, a plan must first give it a kernel.
-    policy = (
-        replace(job.policy, matmul="own") if tuner and job.policy.matmul == "auto" else job.policy
+def _settle(job: _Job) -> Result:
+    """The only loop. What a round rejects or measures is an input of the next."""
+    rejections, policy = Rejections(), job.policy
+    if job.tuner and policy.matmul == "auto":  # Only a product that has a kernel can be measured.
+        policy = replace(policy, matmul="own")
+    while isinstance(found := _round(job, policy, rejections), Rejections):
+        job.dump.rejections(found)
+        rejections, policy = Rejections.joined([rejections, found]), job.policy
+    return found
+
+
+def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Rejections:
+    stage, workspace, original, dump = job.stage, job.workspace, job.original, job.dump
+    evidence, schedules = Evidence(rejections, job.measurements.find), job.schedules
+    with stage("prepare"):
+        model = normalise(original.model, workspace)
+        prepared = run_passes(
+            model, job.inputs, policy, evidence, schedules, workspace, job.before, dump.graph
+        )
+        if found := _unproven_passes(prepared, original):
+            return found
+    with stage("plan"):
+        survey = Survey(prepared.proto, policy, workspace)
+        plan = Planner(prepared.graph, prepared.facts, policy, evidence, schedules, survey).plan()
+        dump.plan(plan)
+    if job.tuner and (policy is not job.policy or job.tuner.unmeasured(plan)):
+        with stage("measure"):
+            feeds = next((sample.feeds for sample in original.samples), None)
+            return job.tuner.measure(plan, prepared.proto, feeds, stage)
+    weaving = _weaving(job, plan)
+    compiled = compile_plan(plan, weaving, stage) if job.builds else outline_plan(plan, weaving)
+    calls, checks = compiled.calls, GroupChecks()
+    if compiled.rejections:
+        return compiled.rejections
+    with stage("plan"):
+        after = Forecast(inject(prepared.proto, calls, plan.facts), job.inputs.shapes, workspace)
+        if _is_slower(job, plan, after) and SIMPLIFY not in rejections.passes:
+            return _withdrawal(prepared, plan)
+    if job.builds:
+        dump.build(calls)
+        with stage("verify"):
+            samples = original.samples
+            results = check_groups(prepared.proto, calls, plan.facts, samples, workspace, device())
+            checks = GroupChecks.of(stage.each(results, len(calls) * (len(samples) + 2)), calls)
+        dump.checks("verify groups", checks.passed)
+    notes = (*rejections.notes, *plan.notes)
+    given = job.options, policy, job.measurements
+    return checks.rejections or Result(
+        *given, prepared, plan, calls, job.before, after, checks, notes
     )
-    while True:
-        evidence = Evidence(rejections, measurements.find)
-        with stage("prepare"):
-            model = normalise(job.original.model, workspace)
-            prepared = run_passes(
-                model, inputs, policy, evidence, schedules, workspace, job.before, dump.graph
-            )
-            found = _unproven_passes(prepared, job.original)
-        if not found:
-            with stage("plan"):
-                known = Survey(prepared.proto, policy, workspace)
-                plan = Planner(
-                    prepared.graph, prepared.facts, policy, evidence, schedules, known
-                ).plan()
-                dump.plan(plan)
-            if tuner and (policy is not job.policy or tuner.unmeasured(plan)):
-                with stage("measure"):
-                    feeds = next((sample.feeds for sample in job.original.samples), None)
-                    found = tuner.measure(plan, prepared.proto, feeds, stage)
-                rejections, policy = Rejections.joined([rejections, found]), job.policy
-                continue
-            weaving = _weaving(job, plan, measurements)
-            made = compile_plan(plan, weaving, stage) if builds else outline_plan(plan, weaving)
-            calls, found, checks = made.calls, made.rejections, GroupChecks()
-            if builds:
-                dump.build(calls)
-        if not found:
-            with stage("plan"):
-                after = Forecast(
-                    inject(prepared.proto, calls, plan.facts), inputs.shapes, workspace
-                )
-                found = _losing_plan(job, prepared, plan, after, measurements)
-        if builds and not found:
-            with stage("verify"):
-                samples = job.original.samples
-                results = check_groups(
-                    prepared.proto, calls, plan.facts, samples, workspace, _device()
-                )
-                checks = GroupChecks.of(stage.each(results, len(calls) * (len(samples) + 2)), calls)
-                found = checks.rejections
-                dump.checks("verify groups", checks.passed)
-        if not found:
-            notes = (*rejections.notes, *plan.notes)
-            return Result(
-                job.options,
-                policy,
-                measurements,
-                prepared,
-                plan,
-                calls,
-                job.before,
-                after,
-                checks,
-                notes,
-            )
-        dump.rejections(found)
-        rejections = Rejections.joined([rejections, found])
 
 
-def _job(proto: onnx.ModelProto, options: Options, workspace: Workspace, stage: Stages) -> _Job:
+def _job(
+    proto: onnx.ModelProto,
+    options: Options,
+    workspace: Workspace,
+    stage: Stages,
+    measurer: Measurer | None,
+) -> _Job:
+    """Without a `measurer`, the job only plans."""
     dump, model = Dump(options.dump), normalise(proto, workspace)
     dump.graph("load", model.graph)
     inputs = resolve_inputs(model.graph, options)
@@ -213,11 +193,14 @@ def _job(proto: onnx.ModelProto, options: Options, workspace: Workspace, stage: 
     targets = tuple(target.with_resident_weights(weights) for target in options.targets)
     policy = Policy(options.matmul, options.tf32, targets, inputs.cases)
     lead, *others = inputs.cases
-    slow = [s for s in others if microseconds(before.steps(s, targets[0])) > _LONGEST_VERIFIED_US]
+    longest = microseconds(before.steps(lead, targets[0])) + _MOST_VERIFIED_US
+    slow = [s for s in others if microseconds(before.steps(s, targets[0])) > longest]
     verified = (lead, *(shapes for shapes in others if shapes not in slow))
     original = Original(proto, replace(inputs, cases=verified), workspace)
     original.notes += (f"the whole model is too slow to be run at {shapes_text(s)}" for s in slow)
-    return _Job(options, workspace, stage, dump, original, inputs, policy, before)
+    known = measurer.measurements if measurer else Measurements(options, usable_gpu())
+    tools = known, measurer.tuner if measurer else None, measurer is not None
+    return _Job(options, workspace, stage, dump, original, inputs, policy, before, *tools)
 
 
 def _unproven_passes(prepared: Prepared, original: Original) -> Rejections:
@@ -229,102 +212,34 @@ def _unproven_passes(prepared: Prepared, original: Original) -> Rejections:
     return Rejections(passes={tried[-1].source.name: reason})
 
 
-def _losing_plan(
-    job: _Job, prepared: Prepared, plan: Plan, after: Forecast, measurements: Measurements
-) -> Rejections:
-    """A call hides its nodes from ORT's own rewrites, which may have been worth more."""
-    is_measured = any(measurements.find(site.kind) for call in plan.calls for site in call.sites)
-    points = itertools.product(job.policy.cases, job.policy.targets)
+def _is_slower(job: _Job, plan: Plan, after: Forecast) -> bool:
+    """By the estimate, where neither the user nor a GPU has overruled it."""
+    sites = (site for call in plan.calls for site in call.sites)
     is_forced = job.options.matmul == "own" or job.options.strategy != "auto"
-    if (
-        is_forced
-        or is_measured
-        or all(
-            microseconds(after.steps(*at)) <= microseconds(job.before.steps(*at)) * SLACK
-            for at in points
-        )
-    ):
-        return Rejections()
+    if is_forced or any(job.measurements.find(site.kind) for site in sites):
+        return False
+    return any(
+        microseconds(after.steps(*point)) > microseconds(job.before.steps(*point)) * SLACK
+        for point in itertools.product(job.policy.cases, job.policy.targets)
+    )
+
+
+def _withdrawal(prepared: Prepared, plan: Plan) -> Rejections:
+    """Calls and passes can hide what ORT's own rewrites look for, and so can simplifying."""
     reason = "the model is estimated to be faster with ORT's own rewrites"
     return Rejections(
         {str(node.name): reason for call in plan.calls for node in call.nodes},
         {r.source.name: f"{r.detail}: {reason}" for r in prepared.rewrites if r.kept},
+    ) or Rejections(
+        {str(node.name): reason for node in (*prepared.removed, *all_nodes(prepared.graph))},
+        {SIMPLIFY: reason},
     )
 
 
-def _weaving(job: _Job, plan: Plan, measurements: Measurements) -> Weaving:
+def _weaving(job: _Job, plan: Plan) -> Weaving:
     """What was measured on a GPU was woven for it."""
     options, policy = job.options, job.policy
-    gpu, wanted = measurements.gpu, options.architectures
+    gpu, wanted = job.measurements.gpu, options.architectures
     arch = gpu.arch if gpu and gpu.arch in wanted else wanted[0] if len(wanted) == 1 else None
     targets, others = policy.targets, policy.cases[1:]
     return Weaving(plan.facts, options.strategy, wanted, arch, targets, others, options.preemptible)
-
-
-@again_without_a_failing_gpu
-def verify(
-    original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
-) -> Verification:
-    """Compares two models: `fused` with its kernels, and on stock ORT. Look at `passed`."""
-    chosen, stage = Options.from_keywords(options), _stages(("load", "verify"), progress)
-    with temporary_workspace() as workspace:
-        with stage("load"):
-            first, second, inputs = _pair(original, fused, chosen, workspace)
-        with stage("verify"):
-            reference = _runnable(Original(first, inputs, workspace, second))
-            checks = [
-                *reference.check_kernels(second, _device(), chosen.tf32),
-                *reference.check_fallback(second),
-            ]
-    notes = [*_gpu_notes(), *reference.notes]
-    result = summarise([*map(without_groups, checks)], _device_name(), reference.unchecked, notes)
-    return {**result, "passed": result["passed"] and reference.coverage.is_enough}
-
-
-def bench(
-    original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
-) -> Bench:
-    """Times both models on the GPU. `tf32` is the provider's option here, and on by default."""
-    chosen, stage = (
-        Options.from_keywords({"tf32": True, **options}),
-        _stages(("load", "bench"), progress),
-    )
-    with temporary_workspace() as workspace, Measurer(chosen, workspace) as measurer:
-        measurer.require_cuda()
-        with stage("load"):
-            first, second, inputs = _pair(original, fused, chosen, workspace)
-            feeds = _runnable(Original(first, inputs, workspace)).samples[0].feeds
-        with stage("bench"):
-            return measurer.bench(first, second, feeds, chosen.tf32)[0]
-
-
-def _pair(
-    original: FilePath, fused: FilePath, options: Options, workspace: Workspace
-) -> tuple[onnx.ModelProto, onnx.ModelProto, Inputs]:
-    first, second = (load(Path(path), workspace).proto for path in (original, fused))
-    check_interface(first, second)
-    if frozen := frozen_shapes(second):
-        options = replace(options, shapes={**frozen, **options.shapes}, static=True)
-    return first, second, resolve_inputs(normalise(first, workspace).graph, options)
-
-
-def _runnable(original: Original) -> Original:
-    if not original.samples:
-        raise Unsupported(original.notes[0])
-    return original
-
-
-def _stages(names: Iterable[str], progress: OnProgress) -> Stages:
-    return Stages({name: _SHARES[name] for name in names}, progress)
-
-
-def _device() -> Device:
-    return "gpu" if usable_gpu() else "emulator"
-
-
-def _device_name() -> str:
-    return gpu.name if (gpu := usable_gpu()) else "emulator"
-
-
-def _gpu_notes() -> list[str]:
-    return [f"checked in the emulator: {obstacle}"] if (obstacle := gpu_obstacle()) else []

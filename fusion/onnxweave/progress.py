@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
+
+# The rough part of a job's time that each stage takes.
+SHARES = {
+    "load": 5,
+    "prepare": 15,
+    "plan": 5,
+    "measure": 200,
+    "generate": 15,
+    "weave": 5,
+    "assemble": 10,
+    "verify": 40,
+    "bench": 30,
+    "inject": 5,
+}
 
 
 @dataclass(frozen=True)
@@ -19,14 +33,15 @@ class Progress:
     fraction: float
 
 
-class Stages:
-    """Times the stages of a job and reports on them. `shares` are their rough parts of its time."""
+OnProgress = Callable[[Progress], None] | None
 
-    def __init__(
-        self, shares: Mapping[str, int], report: Callable[[Progress], None] | None
-    ) -> None:
+
+class Stages:
+    """Times the stages of a job, and reports on them."""
+
+    def __init__(self, names: Iterable[str], report: OnProgress) -> None:
         self.seconds: dict[str, float] = {}
-        self._shares, self._report = shares, report
+        self._shares, self._report = {name: SHARES[name] for name in names}, report
         self._stage, self._fraction = "", 0.0
 
     @contextmanager

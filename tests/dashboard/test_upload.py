@@ -40,7 +40,7 @@ def test_a_missing_data_file_is_named_and_can_be_dropped_in_afterwards(page, rea
 def test_a_dropped_model_is_sent_with_the_options_as_people_type_them(page, quick):
     drop(page, {"old.onnx": b"replaced"})
     drop(page, {"My Model.ONNX": script()})
-    page.get_by_label("Typical sizes").fill("batch = 1, past + 1=8,16, 32 width=3;")
+    page.get_by_label("Typical sizes").fill("batch = 1, past + 1=8 width=3;")
     page.get_by_text("More options").click()
     page.get_by_label("Input shapes").fill("a=1,128, b=[2, 3] c=4 x 5; d=6")
     page.get_by_label("Target GPU").fill("h100")
@@ -56,7 +56,7 @@ def test_a_dropped_model_is_sent_with_the_options_as_people_type_them(page, quic
     job = opened_job(page, quick)
     assert (job["name"], job["priority"]) == ("My Model.ONNX", 7)
     expected = {
-        "dims": {"batch": 1, "past + 1": [8, 16, 32], "width": 3},
+        "dims": {"batch": 1, "past + 1": 8, "width": 3},
         "shapes": {"a": [1, 128], "b": [2, 3], "c": [4, 5], "d": [6]},
         "target": "H100",
         "arch": ["sm_80", "sm_90"],
@@ -67,6 +67,14 @@ def test_a_dropped_model_is_sent_with_the_options_as_people_type_them(page, quic
         "tune_seconds": 2.5,
     }
     assert {name: job["options"][name] for name in expected} == expected
+
+
+def test_a_dimension_takes_several_sizes(page, quick):
+    drop(page, {"m.onnx": script()})
+    page.get_by_label("Typical sizes").fill("batch=1,8, length = 16, 32 3d=2")
+    page.get_by_role("button", name="Optimise").click()
+    dims = opened_job(page, quick)["options"]["dims"]
+    assert dims == {"batch": [1, 8], "length": [16, 32], "3d": 2}
 
 
 def test_the_form_offers_every_choice_of_the_optimizer(page, real):

@@ -99,7 +99,7 @@ def test_a_row_is_read_once_in_vectors_and_reduced_by_shuffles(kind, length, las
     text = f"""g ({kind}[N,{length}] x, {kind}[{length}] w) => ({kind}[N,{length}] y) {{
         a = Add(x, w)  y = {last}
     }}"""
-    fused = fuse(text, tmp_path, dims={"N": 4})
+    fused = fuse(text, tmp_path, dims={"N": 4}, matmul="own")  # Even where ORT's kernel ties.
     code = [instruction.text for instruction in machine_code(fused)]
     shuffles = [number for number, text in enumerate(code) if "SHFL" in text]
     assert accesses(fused) == [{128}, {128}]

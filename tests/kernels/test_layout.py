@@ -144,6 +144,6 @@ def test_quantise_and_dequantise_pairs(tmp_path):
         weights=(normal(4, 4) * 40).astype(np.int8),
         scales=np.float32([0.01, 0.02, 0.03, 0.04]),
     )
-    fused = fuse(model, tmp_path, dims={"N": 50})
+    fused = fuse(model, tmp_path, dims={"N": 50}, matmul="library")
     assert fused.groups == [{"q", "d", "w"}, {"r", "q2", "y"}]
     fused.check(x=normal(33, 4) * 4)

@@ -13,7 +13,7 @@ from onnxweave.measure.inputs import rotation
 from onnxweave.measure.replay import results_of, times_of
 from onnxweave.measure.timing import in_turn
 from onnxweave.measure.unfused import unfused_program
-from onnxweave.planner.groups import plan
+from onnxweave.planner.groups import find_groups
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.regions import lift, scheduled
 from tests.helpers import assert_same, normal, parse, stock
@@ -23,7 +23,7 @@ from tests.measure.doubles import GPU, MadeUpSetup
 def site_of(model):
     graph = ir.from_proto(model).graph
     facts = KernelFacts.under(graph, {}, MatrixOptions())
-    (group,) = plan(graph, facts, {}).groups
+    (group,) = find_groups(graph, facts, {}).groups
     return lift(group, facts), facts
 
 

@@ -124,7 +124,7 @@ def test_measurements_serve_a_machine_with_no_gpu(machine, tmp_path):
     deep = layer(depth=1024)  # By the estimate, this is left to cuBLAS.
     unmeasured = fuse(deep, tmp_path)
     assert unmeasured.groups == [{"b", "y"}]
-    machine(library_us=50, block_us=-1)
+    machine(library_us=50, block_us=-0.01)
     on_gpu = fuse(deep, tmp_path, tune_seconds=4, tuning_db=tmp_path / "there").code().ptx
     Database().merge(json.loads(json.dumps(Database(tmp_path / "there").export())))
 

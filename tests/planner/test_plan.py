@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 
-from tests.helpers import fuse, normal, parse, planned
+import onnxweave
+from tests.helpers import fuse, normal, parse, planned, save
 
 
 def test_pairs_that_would_make_a_cycle_are_not_both_taken(tmp_path):
@@ -113,3 +115,31 @@ def test_a_shape_taken_from_another_tensor_is_followed_at_run_time(tmp_path):
     fused = fuse(text, tmp_path, dims={"K": 12, "N": 3, "M": 4})
     assert fused.groups == [{"a", "r", "y"}]
     fused.check(x=normal(35), like=np.zeros((5, 7), np.float32))
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_layer_that_ort_fuses_by_itself_is_never_made_slower(static, tmp_path):
+    def head(name, order):
+        return f"""{name}0 = MatMul(n, w{name})  {name}1 = Add({name}0, b{name})
+            {name}2 = Reshape({name}1, split)  {name} = Transpose<perm = {order}>({name}2)"""
+
+    text = f"""g (float16[B,S,64] x, int64[B,S] mask) => (float16[B,S,64] y)
+    <int64[4] split = {{0, 0, 2, 32}}, int64[3] join = {{0, 0, 64}}, int64[1] a = {{1}},
+     int64[1] c = {{2}}> {{
+        m0 = Unsqueeze(mask, a)  m1 = Unsqueeze(m0, c)  m2 = Cast<to = 10>(m1)
+        m3 = Sub(one, m2)  m = Mul(m3, low)
+        n = LayerNormalization(x, bq, bk)
+        {head("q", [0, 2, 1, 3])}  {head("k", [0, 2, 3, 1])}  {head("v", [0, 2, 1, 3])}
+        s0 = MatMul(q, k)  s1 = Div(s0, root)  s = Add(s1, m)  p = Softmax<axis = 3>(s)
+        o0 = MatMul(p, v)  o1 = Transpose<perm = [0, 2, 1, 3]>(o0)  o = Reshape(o1, join)
+        d = MatMul(o, wo)  e = Add(d, bo)  r = Add(e, n)  y = LayerNormalization(r, bv, bo)
+    }}"""
+    weights = {f"w{n}": normal(64, 64, seed=ord(n)) / 8 for n in "qkvo"}
+    weights |= {f"b{n}": normal(64, seed=ord(n)) for n in "qkvo"}
+    weights |= {"one": np.array(1), "low": np.array(-10000), "root": np.array(32**0.5)}
+    model = parse(text, **{name: array.astype(np.float16) for name, array in weights.items()})
+    path = save(model, tmp_path)
+    assert "Attention" in {step["operator"] for step in onnxweave.estimate(path)["launches"]}
+    latency = onnxweave.analyze(path, static=static)["latency"]
+    for case in (latency, *latency["other_targets"]):
+        assert case["after_us"] <= 1.03 * case["before_us"]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import onnxweave
-from onnxweave.report.compose import failure
 from onnxweave.verification.compare import FLOAT_TOLERANCE, compare
+from onnxweave.verification.records import failure
 from tests.helpers import fuse, normal, parse, published_model, save
 
 RIGHT = normal(4000)

@@ -23,6 +23,7 @@ from onnxweave.passes.simplify import simplify
 from onnxweave.planner.plan import Layout, Planner, Schedules
 from onnxweave.planner.policy import SLACK, Evidence, Policy
 
+SIMPLIFY = "simplify"  # It comes before the passes, and again after each.
 _LEAST_GAIN = 1e-3
 
 
@@ -87,10 +88,12 @@ def run_passes(
     if inputs.static:
         freeze_inputs(model, inputs.shapes)
     originals = {str(node.name): node for node in all_nodes(model.graph)}
-    removed = {str(node.name): reason for node, reason in simplify(model, inputs.shapes).items()}
+    as_given = SIMPLIFY in evidence.rejections.passes
+    simplified = {} if as_given else simplify(model, inputs.shapes)
+    removed = {str(node.name): reason for node, reason in simplified.items()}
     facts, time, rewrites = Facts.of(model.graph, inputs.shapes), None, []
-    show("simplify", model.graph, facts)
-    for one in PASSES:
+    show(SIMPLIFY, model.graph, facts)
+    for one in () if as_given else PASSES:
         if not one.find(model.graph, facts, policy):
             continue
         if reason := evidence.rejections.passes.get(one.name):

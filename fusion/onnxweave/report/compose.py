@@ -16,10 +16,11 @@ from onnxweave.cost.launch import launch_time
 from onnxweave.cuda.assemble import Cubin
 from onnxweave.cuda.nvrtc import nvrtc_version
 from onnxweave.measure.measurer import ModelTiming
+from onnxweave.passes.run import SIMPLIFY
 from onnxweave.planner.policy import REJECTED
 from onnxweave.report.latency import latency_report
 from onnxweave.report.products import matmul_report
-from onnxweave.report.result import SIMPLIFY, Result
+from onnxweave.report.result import Result
 from onnxweave.report.schema import (
     REPORT_VERSION,
     Graph,

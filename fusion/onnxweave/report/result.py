@@ -15,12 +15,10 @@ from onnxweave.forecast.timeline import Forecast, Step
 from onnxweave.kernels.operators import PRODUCTS
 from onnxweave.measure.measurements import Measurements
 from onnxweave.options import Options
-from onnxweave.passes.run import Prepared
+from onnxweave.passes.run import SIMPLIFY, Prepared
 from onnxweave.planner.plan import Plan
 from onnxweave.planner.policy import Policy
 from onnxweave.verification.groups import GroupChecks
-
-SIMPLIFY = "simplify"  # It is credited with whatever no group and no pass is.
 
 
 @dataclass
@@ -58,7 +56,10 @@ class Result:
 
     @functools.cached_property
     def savings(self) -> Mapping[str, Saving]:
-        """By the name of a call or a pass. Each launch has one owner, so they add up."""
+        """By the name of a call or a pass. Each launch has one owner, so they add up.
+
+        Whatever has no other is credited to `SIMPLIFY`.
+        """
         rewrites = self.prepared.rewrites
         owners = {
             **{name: rewrite.source.name for rewrite in rewrites for name in rewrite.touched},

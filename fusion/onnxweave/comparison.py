@@ -1,0 +1,78 @@
+"""Sets a model beside its fused form: their results, and their times."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxweave.cuda.driver import again_without_a_failing_gpu
+from onnxweave.errors import Unsupported
+from onnxweave.measure.bench import Bench
+from onnxweave.measure.measurer import Measurer
+from onnxweave.model.input_shapes import Inputs, resolve_inputs
+from onnxweave.model.load import load
+from onnxweave.model.normalise import normalise
+from onnxweave.model.save import FilePath
+from onnxweave.model.workspace import Workspace, temporary_workspace
+from onnxweave.options import Options
+from onnxweave.progress import OnProgress, Stages
+from onnxweave.verification.interface import check_interface, frozen_shapes
+from onnxweave.verification.place import device, device_name, gpu_notes
+from onnxweave.verification.records import Verification
+from onnxweave.verification.whole import Original, summarise, without_groups
+
+
+@again_without_a_failing_gpu
+def verify(
+    original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
+) -> Verification:
+    """Compares two models: `fused` with its kernels, and on stock ORT. Look at `passed`."""
+    chosen, stage = Options.from_keywords(options), Stages(("load", "verify"), progress)
+    with temporary_workspace() as workspace:
+        with stage("load"):
+            first, second, inputs = _pair(original, fused, chosen, workspace)
+        with stage("verify"):
+            reference = _runnable(Original(first, inputs, workspace, second))
+            checks = [
+                *reference.check_kernels(second, device(), chosen.tf32),
+                *reference.check_fallback(second),
+            ]
+    notes = [*gpu_notes(), *reference.notes]
+    result = summarise([*map(without_groups, checks)], device_name(), reference.unchecked, notes)
+    return {**result, "passed": result["passed"] and reference.coverage.is_enough}
+
+
+def bench(
+    original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
+) -> Bench:
+    """Times both models on the GPU. `tf32` is the provider's option here, and on by default."""
+    chosen, stage = (
+        Options.from_keywords({"tf32": True, **options}),
+        Stages(("load", "bench"), progress),
+    )
+    with temporary_workspace() as workspace, Measurer(chosen, workspace) as measurer:
+        measurer.require_cuda()
+        with stage("load"):
+            first, second, inputs = _pair(original, fused, chosen, workspace)
+            feeds = _runnable(Original(first, inputs, workspace)).samples[0].feeds
+        with stage("bench"):
+            return measurer.bench(first, second, feeds, chosen.tf32)[0]
+
+
+def _pair(
+    original: FilePath, fused: FilePath, options: Options, workspace: Workspace
+) -> tuple[onnx.ModelProto, onnx.ModelProto, Inputs]:
+    first, second = (load(Path(path), workspace).proto for path in (original, fused))
+    check_interface(first, second)
+    if frozen := frozen_shapes(second):
+        options = replace(options, shapes={**frozen, **options.shapes}, static=True)
+    return first, second, resolve_inputs(normalise(first, workspace).graph, options)
+
+
+def _runnable(original: Original) -> Original:
+    if not original.samples:
+        raise Unsupported(original.notes[0])
+    return original
