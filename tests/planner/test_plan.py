@@ -124,9 +124,8 @@ def test_a_layer_that_ort_fuses_by_itself_is_never_made_slower(static, tmp_path)
             {name}2 = Reshape({name}1, split)  {name} = Transpose<perm = {order}>({name}2)"""
 
     text = f"""g (float16[B,S,64] x, int64[B,S] mask) => (float16[B,S,64] y)
-    <int64[4] split = {{0, 0, 2, 32}}, int64[3] join = {{0, 0, 64}}, int64[1] a = {{1}},
-     int64[1] c = {{2}}> {{
-        m0 = Unsqueeze(mask, a)  m1 = Unsqueeze(m0, c)  m2 = Cast<to = 10>(m1)
+    <int64[4] split = {{0, 0, 4, 16}}, int64[3] join = {{0, 0, 64}}> {{
+        m0 = Unsqueeze<axes = [1]>(mask)  m1 = Unsqueeze<axes = [2]>(m0)  m2 = Cast<to = 10>(m1)
         m3 = Sub(one, m2)  m = Mul(m3, low)
         n = LayerNormalization(x, bq, bk)
         {head("q", [0, 2, 1, 3])}  {head("k", [0, 2, 3, 1])}  {head("v", [0, 2, 1, 3])}
@@ -136,8 +135,8 @@ def test_a_layer_that_ort_fuses_by_itself_is_never_made_slower(static, tmp_path)
     }}"""
     weights = {f"w{n}": normal(64, 64, seed=ord(n)) / 8 for n in "qkvo"}
     weights |= {f"b{n}": normal(64, seed=ord(n)) for n in "qkvo"}
-    weights |= {"one": np.array(1), "low": np.array(-10000), "root": np.array(32**0.5)}
-    model = parse(text, **{name: array.astype(np.float16) for name, array in weights.items()})
+    weights |= {"one": np.array(1), "low": np.array(-10000), "root": np.array(4)}
+    model = parse(text, 12, **{name: array.astype(np.float16) for name, array in weights.items()})
     path = save(model, tmp_path)
     assert "Attention" in {step["operator"] for step in onnxweave.estimate(path)["launches"]}
     latency = onnxweave.analyze(path, static=static)["latency"]
