@@ -71,7 +71,8 @@ class Result:
         savings: dict[str, Saving] = defaultdict(Saving)
         for sign, steps in zip((1, -1), self.steps, strict=True):
             for name, step in with_main_nodes(steps, products):
-                savings[owners.get(name, SIMPLIFY)].add(sign, [step])
+                names = [name] if name in products else reversed(step.nodes)
+                savings[next(filter(None, map(owners.get, names)), SIMPLIFY)].add(sign, [step])
         # A product that a pass made is charged to it at ORT's price, even if a call computes it.
         made = {name: r.source.name for r in rewrites for name in r.touched}
         originals = {name for step in self.steps[0] for name in step.nodes}
