@@ -56,8 +56,9 @@ def test_a_gelu_is_the_one_launch_that_ort_makes_of_it(name, dtype, steps):
 
 
 def test_half_precision_moves_half_the_bytes(steps):
-    narrow = steps(gelu("float16", np.float16), x=(8192, 1024))
-    assert total(narrow) == total(steps(gelu("float", np.float32), x=(4096, 1024)))
+    text = "g (TYPE[N] x) => (TYPE[N] y) { y = Neg(x) }"
+    narrow = steps(parse(text.replace("TYPE", "float16")), x=(1 << 24,))
+    assert total(narrow) == total(steps(parse(text.replace("TYPE", "float")), x=(1 << 23,)))
 
 
 def test_a_cast_gives_what_follows_its_type(steps):

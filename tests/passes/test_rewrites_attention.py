@@ -117,14 +117,7 @@ def test_scores_that_are_replaced_stay_replaced(tmp_path, matmul):
         ),
     ],
     ids=[
-        *(
-            "short fp32",
-            "few queries",
-            "odd head size",
-            "large batch",
-            "other axis",
-            "weights changed",
-        ),
+        *("short fp32", "few queries", "odd head size", "large batch", "other axis"),
         *("weights changed", "two masks", "mask enlarged", "scores rounded"),
     ],
 )

@@ -53,7 +53,7 @@ MODELS = {
 }
 OPTIONS = {
     "any size": {"dims": {"B": 2, "S": 16, "T": 16}},
-    "step": {"dims": {"B": 1}, "arch": ()},
+    "step": {"dims": {"B": 1}, "arch": (), "matmul": "own"},
 }
 
 
