@@ -171,3 +171,12 @@ def test_a_call_of_format_1_is_priced_by_its_function(workspace):
     product, parts = Forecast(model, shapes, workspace).steps(shapes, H100)
     assert product.time.floor == pytest.approx(4 * 65536 * 4096 / H100.bandwidth / 1e3, rel=0.02)
     assert parts.time.microseconds < product.time.floor < product.time.microseconds
+
+
+def test_sizes_pass_through_a_reshape_whose_target_might_be_negative(steps):
+    text = """g (float[N, M] x) => (float[?, ?] y) {
+        s = Shape(x)  t = Sub(s, less)  cut = Slice(x, starts, t)  r = Reshape(cut, t)  y = Exp(r)
+    }"""
+    model = parse(text, less=np.array([0, 1]), starts=np.array([0, 0]))
+    plain = parse("g (float[N, M] x) => (float[N, M] y) { y = Exp(x) }")
+    assert steps(model, x=(4096, 4097))[-1:] == steps(plain, x=(4096, 4096))

@@ -177,7 +177,8 @@ class Facts:
 
         def guess(place: int, case: Case) -> Sequence[object] | ir.Shape | None:
             fixed = [kind and TensorType(kind.dtype, case.shape(kind)) for kind in kinds]
-            hint = opaque_shapes.infer(node, self.opsets, fixed, constants)[place]
+            settings = [self._setting_at(value, case) for value in node.inputs]
+            hint = opaque_shapes.infer(node, self.opsets, fixed, settings)[place]
             is_known = hint is not None and any(size is not None for size in hint[1])
             return hint[1] if hint and is_known else node.outputs[place].shape
 
@@ -190,6 +191,12 @@ class Facts:
         return (
             self.contents(value) if isinstance(count, int) and count <= _LONGEST_SETTING else None
         )
+
+    def _setting_at(self, value: ir.Value | None, case: Case) -> Array | None:
+        if value is None or value not in self.on_host or (found := self.contents(value)) is None:
+            return self._small_constant(value)
+        numbers = [case.size(size) for size in found.flat]
+        return np.array(numbers, self.types[value].dtype.numpy()).reshape(found.shape)
 
     def _define(
         self, value: ir.Value, dtype: ir.DataType, shape: Sequence[Size | None], guess: _Guess
