@@ -69,7 +69,9 @@ def _pair(
     check_interface(first, second)
     if frozen := frozen_shapes(second):
         options = replace(options, shapes={**frozen, **options.shapes}, static=True)
-    return first, second, resolve_inputs(normalise(first, workspace).graph, options)
+    inputs = resolve_inputs(normalise(first, workspace).graph, options)
+    inputs.check_verifiable()
+    return first, second, inputs
 
 
 def _runnable(original: Original) -> Original:

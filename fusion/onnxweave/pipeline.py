@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,6 @@ from typing import Any
 
 import onnx
 
-from onnxweave.analysis.dependences import all_nodes
 from onnxweave.build.compiled import compile_plan, outline_plan
 from onnxweave.build.inject import inject
 from onnxweave.build.sharing import Weaving
@@ -20,6 +18,7 @@ from onnxweave.dump import Dump
 from onnxweave.errors import Error
 from onnxweave.forecast.step import microseconds
 from onnxweave.forecast.timeline import Forecast
+from onnxweave.guard import slowing_parts
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer, ModelTiming
 from onnxweave.measure.tuner import Tuner
@@ -32,7 +31,7 @@ from onnxweave.model.workspace import Workspace, data_bytes, temporary_workspace
 from onnxweave.options import Options
 from onnxweave.passes.run import SIMPLIFY, Prepared, run_passes
 from onnxweave.planner.plan import Plan, Planner, Schedules
-from onnxweave.planner.policy import SLACK, Evidence, Policy, Rejections
+from onnxweave.planner.policy import Evidence, Policy, Rejections
 from onnxweave.planner.survey import Survey
 from onnxweave.progress import SHARES, OnProgress, Stages
 from onnxweave.report.compose import compose
@@ -161,8 +160,10 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
         return compiled.rejections
     with stage("plan"):
         after = Forecast(inject(prepared.proto, calls, plan.facts), job.inputs.shapes, workspace)
-        if _is_slower(job, plan, after) and SIMPLIFY not in rejections.passes:
-            return _withdrawal(prepared, plan)
+        given, notes = (job.options, policy, job.measurements), (*rejections.notes, *plan.notes)
+        result = Result(*given, prepared, plan, calls, job.before, after, checks, notes)
+        if SIMPLIFY not in rejections.passes and (found := slowing_parts(result, job.inputs)):
+            return found
     if job.builds:
         dump.build(calls)
         with stage("verify"):
@@ -170,11 +171,7 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
             results = check_groups(prepared.proto, calls, plan.facts, samples, workspace, device())
             checks = GroupChecks.of(stage.each(results, len(calls) * (len(samples) + 2)), calls)
         dump.checks("verify groups", checks.passed)
-    notes = (*rejections.notes, *plan.notes)
-    given = job.options, policy, job.measurements
-    return checks.rejections or Result(
-        *given, prepared, plan, calls, job.before, after, checks, notes
-    )
+    return checks.rejections or replace(result, checks=checks)
 
 
 def _job(
@@ -188,6 +185,7 @@ def _job(
     dump, model = Dump(options.dump), normalise(proto, workspace)
     dump.graph("load", model.graph)
     inputs = resolve_inputs(model.graph, options)
+    inputs.check_verifiable()
     before = Forecast(workspace.serialize(model), inputs.shapes, workspace)
     weights = sum(map(data_bytes, protos.all_tensors(proto)))
     targets = tuple(target.with_resident_weights(weights) for target in options.targets)
@@ -210,30 +208,6 @@ def _unproven_passes(prepared: Prepared, original: Original) -> Rejections:
         return Rejections()
     reason = f"{tried[-1].detail}: the result could not be shown to match the original"
     return Rejections(passes={tried[-1].source.name: reason})
-
-
-def _is_slower(job: _Job, plan: Plan, after: Forecast) -> bool:
-    """By the estimate, where neither the user nor a GPU has overruled it."""
-    sites = (site for call in plan.calls for site in call.sites)
-    is_forced = job.options.matmul == "own" or job.options.strategy != "auto"
-    if is_forced or any(job.measurements.find(site.kind) for site in sites):
-        return False
-    return any(
-        microseconds(after.steps(*point)) > microseconds(job.before.steps(*point)) * SLACK
-        for point in itertools.product(job.policy.cases, job.policy.targets)
-    )
-
-
-def _withdrawal(prepared: Prepared, plan: Plan) -> Rejections:
-    """Calls and passes can hide what ORT's own rewrites look for, and so can simplifying."""
-    reason = "the model is estimated to be faster with ORT's own rewrites"
-    return Rejections(
-        {str(node.name): reason for call in plan.calls for node in call.nodes},
-        {r.source.name: f"{r.detail}: {reason}" for r in prepared.rewrites if r.kept},
-    ) or Rejections(
-        {str(node.name): reason for node in (*prepared.removed, *all_nodes(prepared.graph))},
-        {SIMPLIFY: reason},
-    )
 
 
 def _weaving(job: _Job, plan: Plan) -> Weaving:

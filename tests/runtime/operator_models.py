@@ -125,6 +125,7 @@ EXAMPLES = {
         "Conv", ((1, 4, 8), (6, 4, 3), None), ((1, 6, 8),), {"auto_pad": "SAME_UPPER"}
     ),
     "Softmax": Example("Softmax", (_TOKENS,), (_TOKENS,)),
+    "LogSoftmax": Example("LogSoftmax", (_TOKENS,), (_TOKENS,)),
     "Softmax, flattened": Example("Softmax", (_TOKENS,), (_TOKENS,), opset=12),
     "FusedMatMul": Example(
         "FusedMatMul", (_HEADS, _HEADS), ((2, 2, 8, 8),), {"transB": 1, "alpha": 0.25}, CONTRIB

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -69,6 +69,27 @@ class Facts:
         for value in self._guesses:
             self._guess_sizes(value, case)
         return case
+
+    def inside(
+        self,
+        graph: ir.Graph,
+        given: Mapping[ir.Value, ir.Value],
+        lists: Mapping[ir.Value, Sequence[Size]] | None = None,
+    ) -> Facts:
+        """Of another graph, whose inputs stand for values of this one or `lists` of its sizes."""
+        facts = Facts(graph, {})
+        facts.typical, facts.origins = self.typical, dict(self.origins)
+        for value, outer in given.items():
+            facts.types[value] = self.types[outer]
+            facts.constant |= {value} if outer in self.constant else set()
+            facts.on_host |= {value} if outer in self.on_host else set()
+            if outer in self._contents:
+                facts._contents[value] = self._contents[outer]
+        for value, items in (lists or {}).items():
+            facts.on_host.add(value)
+            facts._set_sizes(value, host_values.size_array(items))
+        facts._add_nodes(graph)
+        return facts
 
     def made_for(self, case: Case) -> Self:
         facts = copy.copy(self)

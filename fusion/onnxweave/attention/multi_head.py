@@ -1,7 +1,7 @@
 """Writes plain attention as MultiHeadAttention, where that is one kernel and right on every GPU.
 
-The limits are those of the CUDA provider's kernels. Sizes must be fixed, because the operator also
-fails on an empty batch or no queries, which plain products accept.
+The limits are those of the CUDA provider's kernels. The operator even fails on an empty batch or no
+queries, which plain products accept. So with dynamic sizes a form holds only under its condition.
 
 A Where that replaces scores is no mask that it takes: whatever number were added in its place, a
 hidden score would still count if it were large or NaN, or if its whole row were hidden.
@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -23,6 +23,7 @@ from onnxweave.cost.gpus import Target
 from onnxweave.forecast.operation import Operation, Tensor
 from onnxweave.forecast.operators import operation_times
 from onnxweave.model.editor import Editor
+from onnxweave.sizes import Size, equal, less, maximum, product
 
 _FIRST_OPSET = 9  # Of Where and IsNaN.
 _FP32, _FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -44,13 +45,15 @@ class MultiHead:
     mask: ir.Value | None
     mask_scale: float
     dtype: ir.DataType
-    lead: Sequence[int]  # The batch, then the heads if they have an axis.
-    lengths: Sequence[int]  # Queries and keys.
+    batch: Size
+    heads: int | None  # None if they have no axis.
+    lengths: Sequence[Size]  # Queries and keys.
     sizes: Sequence[int]
+    fits: Size  # Whether only the mask is broadcast: the operator can do no more.
 
     @property
-    def heads(self) -> int:
-        return math.prod(self.lead[1:])
+    def condition(self) -> Size:
+        return self.fits * product(_limits(self))
 
     @property
     def avoids_tensorrt(self) -> bool:
@@ -62,12 +65,13 @@ class MultiHead:
 
 
 def as_multi_head(found: Attention, facts: Facts, targets: Sequence[Target]) -> MultiHead | None:
+    """If it is right and fused at the typical sizes."""
     form = None if found.is_operator or facts.opsets[""] < _FIRST_OPSET else _read(found, facts)
-    return form if form and _is_safe(form) and all(_is_fused(form, t) for t in targets) else None
+    is_right = form is not None and facts.at_typical(form.condition)
+    return form if form and is_right and all(_is_fused(form, facts, t) for t in targets) else None
 
 
 def _read(attention: Attention, facts: Facts) -> MultiHead | None:
-    """If all sizes are fixed, and only the mask is broadcast: the operator can do no more."""
     query, key, value = attention.inputs.values()
     (query, of_query), (key, of_key) = _unscaled(query, facts), _unscaled(key, facts)
     scale, mask, mask_scale, dtype = of_query * of_key, None, 1.0, facts.types[value].dtype
@@ -88,12 +92,13 @@ def _read(attention: Attention, facts: Facts) -> MultiHead | None:
         operator_name(nodes[0]) == operator_name(nodes[-1]) == "MatMul"
         and dtype in (_FP32, _FP16)
         and (not mask or facts.types[mask].dtype == dtype)
-        and len(q) in (3, 4)
-        and (s, k, v) == ((*q[:-1], v[-2]), (*q[:-2], q[-1], v[-2]), (*q[:-2], *v[-2:]))
-        and all(isinstance(size, int) for size in (*q, *v))
+        and len(q) == len(k) == len(v) == len(s) in (3, 4)
     ):
-        *lead, queries, size, keys, width = map(facts.at_typical, (*q, *v[-2:]))
-        shapes = lead, (queries, keys), (size, width)
+        size, width, *heads = map(facts.at_typical, (q[-1], v[-1], *q[1:-2]))
+        lead, (queries, keys) = (q[0], *heads), (q[-2], v[-2])
+        wanted = (queries, size), (size, keys), (keys, width), (queries, keys)
+        fits = product(map(equal, (*q, *k, *v, *s), (n for end in wanted for n in (*lead, *end))))
+        shapes = q[0], next(iter(heads), None), (queries, keys), (size, width), fits
         return MultiHead(attention, (query, key, value), scale, mask, mask_scale, dtype, *shapes)
     return None
 
@@ -116,22 +121,28 @@ def _factor(node: ir.Node, source: ir.Value, facts: Facts) -> float | None:
     return None
 
 
-def _is_safe(form: MultiHead) -> bool:
-    largest = max(math.prod(form.lengths), max(form.lengths) * max(form.sizes))
-    return (
-        form.lead[0] <= _LARGEST_BATCH
-        and form.heads <= _MOST_HEADS
+def _limits(form: MultiHead) -> Iterator[Size]:
+    heads, (queries, keys) = form.heads or 1, form.lengths
+    yield int(
+        form.heads != 0
+        and heads <= _MOST_HEADS
         and 0 < min(form.sizes) <= max(form.sizes) <= _LARGEST_HEAD
-        and math.prod(form.lead) * largest <= _MOST_ELEMENTS
-        and not (form.mask and any(length % _MASK_ALIGNMENT for length in form.lengths))
         and form.mask_scale <= 1  # Or the mask alone could overflow.
         and 1 / _SAFE_FP32 < form.scale < _SAFE_FP32  # A scale of 0 stands for the usual one.
     )
+    yield from (less(0, size) for size in (form.batch, queries, keys))
+    yield less(form.batch, _LARGEST_BATCH + 1)
+    largest = maximum(queries * keys, maximum(queries, keys) * max(form.sizes))
+    yield less(form.batch * heads * largest, _MOST_ELEMENTS + 1)
+    yield from (equal(length % _MASK_ALIGNMENT, 0) for length in form.lengths if form.mask)
 
 
-def _is_fused(form: MultiHead, target: Target) -> bool:
+def _is_fused(form: MultiHead, facts: Facts, target: Target) -> bool:
     """The forecast knows of one size for a head, so it is asked with each."""
-    batch, heads, (queries, keys) = form.lead[0], form.heads, form.lengths
+    heads, (batch, queries, keys) = (
+        form.heads or 1,
+        map(facts.at_typical, (form.batch, *form.lengths)),
+    )
     bias = Tensor(form.dtype, (batch, heads, queries, keys)) if form.mask else None
 
     def launches(size: int) -> int:
@@ -145,39 +156,39 @@ def _is_fused(form: MultiHead, target: Target) -> bool:
 
 
 def fold(form: MultiHead, facts: Facts, editor: Editor) -> None:
-    add, has_heads = editor.add, len(form.lead) == 2
+    add, has_heads, count = editor.add, form.heads is not None, form.heads or 1
     editor.move_before(last := form.attention.nodes[-1])
 
     def as_heads(source: ir.Value) -> ir.Value:
         return source if has_heads else editor.along("Unsqueeze", source, 1)
 
-    def packed(heads: ir.Value) -> ir.Value:
-        return add("Reshape", add("Transpose", heads, perm=[0, 2, 1, 3]), [0, 0, -1])
+    def packed(heads: ir.Value, size: int) -> ir.Value:
+        return add("Reshape", add("Transpose", heads, perm=[0, 2, 1, 3]), [0, 0, count * size])
 
     query, key, value = map(as_heads, form.operands)
     key = add("Transpose", key, perm=[0, 1, 3, 2])
     result = add(
         "MultiHeadAttention",
-        packed(query),
-        *((key, value) if form.avoids_tensorrt else map(packed, (key, value))),
+        packed(query, form.sizes[0]),
+        *((key, value) if form.avoids_tensorrt else map(packed, (key, value), form.sizes)),
         *((None, None, as_heads(_bias(form, facts, editor))) if form.mask else ()),
         domain="com.microsoft",
-        num_heads=form.heads,
+        num_heads=count,
         scale=form.scale,
     )
-    result = add("Reshape", result, [0, 0, form.heads, form.sizes[1]])
+    result = add("Reshape", result, [0, 0, count, form.sizes[1]])
     result = add("Transpose", result, perm=[0, 2, 1, 3])
     if form.attention.zeroes_nan:
         # Weights of zero give zero, but NaN in each column where a value is not finite.
         unweighted = editor.along("ReduceSum", add("Sub", value, value), 2)
         result = add("Where", add("IsNaN", result), unweighted, result)
-    shape = [*form.lead, form.lengths[0], form.sizes[1]]
+    shape = [form.batch, form.lengths[0], form.sizes[1]]
     editor.replace(last, result if has_heads else add("Reshape", result, shape))
 
 
 def _bias(form: MultiHead, facts: Facts, editor: Editor) -> ir.Value:
     """Each node here is a launch on stock ORT, unless it works on constants alone."""
-    add, mask, shape = editor.add, form.mask, [1] * len(form.lead) + [*form.lengths]
+    add, mask, shape = editor.add, form.mask, [*[1] * (2 if form.heads else 1), *form.lengths]
 
     def safe(part: ir.Value | None) -> ir.Value | None:
         if form.mask_scale != 1:

@@ -153,8 +153,7 @@ def _run(model: onnx.ModelProto, workspace: Workspace, disabled: Iterable[str]) 
         raise InvalidInput(f"ONNX Runtime refuses the model: {workspace.tidy(error)}") from None
     result = onnx.load(path, load_external_data=False)
     path.unlink()
-    # ORT writes the shapes that it inferred only if it has changed the graph.
-    return result if result.graph.value_info else onnx.shape_inference.infer_shapes(result)
+    return onnx.shape_inference.infer_shapes(result)  # ORT does not write all that it inferred.
 
 
 def _cutter(

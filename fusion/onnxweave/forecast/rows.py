@@ -13,16 +13,16 @@ from onnxweave.cost.libraries import stream_time
 from onnxweave.forecast.operation import Operation, Tensor
 from onnxweave.kernels.instructions import instructions
 
-_LONGEST_OF_A_WARP = 1024  # A softmax keeps such a row in registers.
+LONGEST_OF_A_WARP = 1024  # A softmax keeps such a row in registers.
 _LONGEST_OF_A_BLOCK = 1024  # A longer sum is shared by several blocks, which need a counter.
 # Instructions for each element, counted as in our own kernels.
 _EXPONENTIAL = instructions("exp(a - b)")
 _SOFTMAX = _EXPONENTIAL + instructions("f16(larger(*(p + i), b) + c * d)")
 
 
-def softmax_time(x: Tensor, rows: int, length: int, target: Target) -> Time:
-    moved = 2 * x.bytes_of(rows * length)
-    if length <= _LONGEST_OF_A_WARP:
+def softmax_time(x: Tensor, rows: int, length: int, target: Target, bias: int = 0) -> Time:
+    moved = 2 * x.bytes_of(rows * length) + bias
+    if length <= LONGEST_OF_A_WARP:
         return stream_time(moved, target, instructions=rows * length * _SOFTMAX)
     # The passes are for the maximum, the sum and the result. Two of them take the exponential.
     return _by_rows(moved, rows, 3, target, rows * length * (_SOFTMAX + _EXPONENTIAL))
@@ -40,7 +40,8 @@ def _softmax(op: Operation, target: Target) -> list[Time]:
     axis = op.get("axis", -1 if has_one_axis else 1) % len(shape)
     length = shape[axis] if has_one_axis else math.prod(shape[axis:])
     turned = [stream_time(op.moved, target)] * (has_one_axis and axis < len(shape) - 1)
-    return [*turned, softmax_time(op.x, op.x.count // length, length, target), *turned]
+    bias = op.moved - 2 * op.x.bytes
+    return [*turned, softmax_time(op.x, op.x.count // length, length, target, bias), *turned]
 
 
 def _layer_norm(op: Operation, target: Target) -> list[Time]:

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from onnxweave.analysis.dependences import all_nodes
 from onnxweave.model.normalise import Names, take_over
 from onnxweave.model.workspace import Workspace
+from onnxweave.sizes import Size
 
 # A number or a list becomes a constant: int64 or fp32, unless it has a NumPy type.
-Input = ir.Value | np.generic | float | Sequence[int] | None
+Input = ir.Value | np.generic | float | Sequence[Size] | None
 
 
 class Editor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -35,6 +36,34 @@ class Inputs:
     @property
     def shapes(self) -> Shapes:
         return self.cases[0]
+
+    def check_verifiable(self) -> None:
+        for name, shape in (item for shapes in self.cases for item in shapes.items()):
+            if math.prod(shape) > _MOST_ELEMENTS:
+                raise Unsupported(
+                    f"input {name!r} of shape {list(shape)} is too large to verify:"
+                    " give a smaller size"
+                )
+
+    def resized(self, batch: int, length: int) -> Shapes:
+        """Lengths grow by one whole factor until the longest is about `length`, so sums still hold.
+
+        A dynamic first axis is the batch, unless its name is also that of a later axis.
+        """
+        values = () if self.static else self.values
+        later = {label for value in values for label in _labels(value)[1:] if label}
+        is_length = {
+            (str(value.name), axis): bool(axis) or label in later
+            for value in values
+            for axis, (dim, label) in enumerate(zip(value.shape or (), _labels(value), strict=True))
+            if is_dynamic(dim)
+        }
+        lengths = (self.shapes[name][axis] for (name, axis), is_it in is_length.items() if is_it)
+        factor = max(length // max([1, *lengths]), 1)
+        shapes = {name: list(shape) for name, shape in self.shapes.items()}
+        for (name, axis), is_it in is_length.items():
+            shapes[name][axis] = shapes[name][axis] * factor if is_it else batch
+        return {name: tuple(shape) for name, shape in shapes.items()}
 
 
 def resolve_inputs(graph: ir.Graph, options: Options) -> Inputs:
@@ -72,13 +101,7 @@ def resolve_inputs(graph: ir.Graph, options: Options) -> Inputs:
 
 def _case(values: Sequence[ir.Value], fixed: Shapes, dims: Mapping[str, int]) -> Shapes:
     known = dict(dims)
-    shapes = {str(v.name): fixed[v.name] if v.name in fixed else _typical(v, known) for v in values}
-    for name, shape in shapes.items():
-        if np.prod(shape, dtype=object) > _MOST_ELEMENTS:
-            raise Unsupported(
-                f"input {name!r} of shape {list(shape)} is too large to verify: give a smaller size"
-            )
-    return shapes
+    return {str(v.name): fixed[v.name] if v.name in fixed else _typical(v, known) for v in values}
 
 
 def _resized(fixed: Shapes, declared: Mapping[str, ir.Value], dims: Mapping[str, int]) -> Shapes:

@@ -38,9 +38,11 @@ def unfold(found: Sequence[Attention], facts: Facts, editor: Editor) -> str:
 
 
 def find_foldable(graph: ir.Graph, facts: Facts, policy: Policy) -> list[MultiHead]:
+    """A form that holds only at some sizes becomes a branch of a call instead."""
     found = find_attention(graph, facts)
     left = (one for one in found if policy.matmul != "own" or not one.fits_our_kernel)
-    return [form for one in left if (form := as_multi_head(one, facts, policy.targets))]
+    forms = (as_multi_head(one, facts, policy.targets) for one in left)
+    return [form for form in forms if form and form.condition == 1]
 
 
 def fold(forms: Sequence[MultiHead], facts: Facts, editor: Editor) -> str:

@@ -81,15 +81,15 @@ class AttentionCall:
         """None if it does not win at the sizes that it is made for."""
         facts, near = self._facts, list(map(ranges.near_typical, self._sites))
 
-        def wins(probe: Case) -> bool:
-            case = Case({}, {**facts.typical.values, **probe.values})
+        def wins(case: Case) -> bool:
             return all(
                 steps_time(near, facts, case, target) * MARGIN
                 <= steps_time(self._theirs.steps, facts, case, target)
                 for target in targets
             )
 
-        return ranges.winning_ranges(self._main, facts, wins) if wins(facts.typical) else None
+        start = facts.typical
+        return ranges.winning_ranges(self._main, facts, wins, start) if wins(start) else None
 
     def call(self, name: str, within: ranges.Ranges | None) -> Call:
         """Without a range, our kernels take every size."""

@@ -1,4 +1,4 @@
-"""A group as the libraries would do it: ORT's own products, with our kernels around them."""
+"""A group as the libraries would do it: ORT's own operators, with our kernels around them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from onnxweave.runtime.operators import can_invoke
 
 
 def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], Site]) -> Branch:
-    """`facts` have no kernels for products. Raises `Unsupported` if ORT cannot be asked."""
+    """ORT gets what `facts` have no kernel for. Raises `Unsupported` if it cannot be asked."""
     products = [node for node in group.nodes if node not in facts.operators]
     delegated = [_delegated(node, group, facts) for node in products]
     folded = {

@@ -37,6 +37,7 @@ class Branch:
     steps: tuple[Site | Delegated, ...]
     condition: Size = 1  # On the graph's sizes.
     views: Mapping[ir.Value, ir.Value] = field(default_factory=dict)  # Whose memory each is.
+    types: Mapping[ir.Value, TensorType] = field(default_factory=dict)  # Of values of its own.
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,9 @@ def call_of(
     read = outside(roots, made)
     measured = outside((v for n in nodes if n in ours for v in tensors_needed(n, facts)), made)
     binder = _Binder(facts, dict.fromkeys([*read, *measured]))
-    types = {
-        v: TensorType(facts.types[v].dtype, tuple(map(binder.bind, facts.types[v].shape)))
-        for v in (*read, *made)
-    }
+    own = {value: kind for branch in branches for value, kind in branch.types.items()}
+    kinds = {**{v: facts.types[v] for v in (*read, *made) if v not in own}, **own}
+    types = {v: TensorType(k.dtype, tuple(map(binder.bind, k.shape))) for v, k in kinds.items()}
     for size in (
         *(branch.condition for branch in branches),
         *(size for step in steps if isinstance(step, Site) for size in step.sizes.values()),

@@ -46,5 +46,13 @@ class KernelFacts(Facts):
         facts.chains = {node: chain for node, chain in found if nodes >= set(chain.nodes)}
         return facts
 
+    def without(self, nodes: Set[ir.Node]) -> KernelFacts:
+        """As if we had no kernels for `nodes`."""
+        if not nodes:
+            return self
+        facts = copy.copy(self)
+        facts.operators = {node: one for node, one in self.operators.items() if node not in nodes}
+        return facts
+
     def _is_direct(self, conv: Conv) -> bool:
         return conv.is_depthwise and self.at_typical(conv.problem.depth) <= _MOST_TAPS

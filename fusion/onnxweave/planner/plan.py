@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -25,11 +26,21 @@ from onnxweave.planner.branches import library_branch
 from onnxweave.planner.calls import Branch, Call, call_of
 from onnxweave.planner.groups import ALONE, Group, find_groups
 from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.planner.multi_head_branch import MultiHeadBranch
 from onnxweave.planner.neighbours import is_product
 from onnxweave.planner.policy import SLACK, Evidence, Policy, Rejections
 from onnxweave.planner.regions import Site, lift, scheduled
+from onnxweave.planner.rivals import Choice, Rivals
 from onnxweave.planner.survey import Survey
-from onnxweave.planner.times import MARGIN, Times, margin, site_time, steps_time, works_of
+from onnxweave.planner.times import (
+    MARGIN,
+    Times,
+    margin,
+    products_of,
+    site_time,
+    steps_time,
+    works_of,
+)
 from onnxweave.runtime.format import MAX_FUNCTIONS
 from onnxweave.tuning.records import Record
 
@@ -89,7 +100,8 @@ class Planner:
         self._cases = [facts.typical, *map(facts.case, policy.cases[1:])]
         self._matrix = MatrixOptions.for_targets(policy.targets, policy.tf32)
         self._sites: dict[tuple[Group, Case], Site] = {}
-        self._ranges: dict[str, ranges.Ranges] = {}
+        self._choices: dict[str, Choice] = {}
+        self._multi_heads: dict[tuple[Group, Case], MultiHeadBranch | None] = {}
         self._attention_ranges: dict[str, ranges.Ranges | None] = {}
         self._gains: dict[str, float] = {}
         self._launches_with_own: int | None = None
@@ -160,6 +172,8 @@ class Planner:
         for site in sites:
             own = self._each(functools.partial(site_time, site))
             theirs = self._ort_time(site.group.nodes)
+            if other := self._softmax_branch(site, facts):
+                own = np.minimum(own, self._each(functools.partial(steps_time, other.steps, facts)))
             if not _products(site.group, facts) and (reason := self._objection(site, own, theirs)):
                 skipped.update(dict.fromkeys(site.group.nodes, reason))
                 own = theirs
@@ -224,15 +238,19 @@ class Planner:
         facts, own = layout.facts, layout.charges[site.group.launching]
         place = self._cases.index(facts.typical)
         charged: Times = own * np.array([[margin(site, case)] for case in self._cases])
+        objection = _NO_GAIN if (charged[place] > rival[place]).any() else ""
         if (record := self._evidence.measured(site.kind)) and record.wins is not None:
-            if not record.wins:
-                raise Unsupported(_lost(record))
+            objection = "" if record.wins else _lost(record)
             charged[place] = rival[place] * min(record.median_us / (record.rival_us or 1), 1)
-        elif (charged[place] > rival[place]).any():
+        if multi_head := self._multi_head(site, facts):
+            fused = self._each(multi_head.time)
+            charged = fused if objection else np.minimum(charged, fused)
+            objection = objection if (charged[place] > rival[place]).any() else ""
+        if objection:
             products = _products(site.group, facts)
-            for node in products if place == 0 else ():
+            for node in products if place == 0 and objection is _NO_GAIN else ():
                 self._gains.setdefault(str(node.name), (rival - own)[0, 0] / len(products))
-            raise Unsupported(_NO_GAIN)
+            raise Unsupported(objection)
         if not ranges.varying_sizes(site):
             return charged
         steps = self._library_branch(site, facts).steps
@@ -240,27 +258,40 @@ class Planner:
         return np.minimum(charged, theirs)
 
     def _branches(self, site: Site, facts: KernelFacts) -> Sequence[Branch]:
-        """Ours where it wins, and the libraries at all other sizes."""
-        if self._policy.matmul == "own" or not ranges.varying_sizes(site):
+        """Ours where it wins, then ORT's fused attention, and the libraries at all other sizes."""
+        if library := self._softmax_branch(site, facts):
+            near = site
+        elif self._policy.matmul != "own" and products_of(site) and ranges.varying_sizes(site):
+            library, near = self._library_branch(site, facts), ranges.near_typical(site)
+        else:
             return ()
-        library, near = self._library_branch(site, facts), ranges.near_typical(site)
+        rivals = Rivals(site, facts, self._policy.targets, library, self._multi_head(site, facts))
+        if site.kind not in self._choices:
+            self._choices[site.kind] = rivals.choice(near, self._evidence.measured(site.kind))
+        return rivals.branches(near, self._choices[site.kind])
 
-        def wins(case: Case) -> bool:
-            return all(
-                site_time(near, case, target) * margin(site, case)
-                <= steps_time(library.steps, facts, case, target)
-                for target in self._policy.targets
-            )
-
-        if site.kind not in self._ranges:
-            self._ranges[site.kind] = ranges.winning_ranges(site, facts, wins)
-        return Branch((near,), ranges.within(site, self._ranges[site.kind])), library
+    def _multi_head(self, site: Site, facts: KernelFacts) -> MultiHeadBranch | None:
+        """For attention with dynamic sizes. At fixed ones a pass writes the operator."""
+        if not (site.has_attention and ranges.varying_sizes(site)):
+            return None
+        if (key := (site.group, facts.typical)) not in self._multi_heads:
+            self._multi_heads[key] = None
+            with suppress(Unsupported):
+                targets = self._policy.targets
+                self._multi_heads[key] = MultiHeadBranch(site.group, facts, targets, self._site)
+        return self._multi_heads[key]
 
     def _library_branch(self, site: Site, facts: KernelFacts) -> Branch:
         """Made for the first other typical size, where it is most likely to run."""
         case = next((case for case in self._cases if case is not facts.typical), facts.typical)
-        plain = self._without_products(case)
+        plain = self._without_products(case).without(ranges.long_softmaxes(site).keys())
         return library_branch(site.group, plain, lambda group: self._site(group, plain))
+
+    def _softmax_branch(self, site: Site, facts: KernelFacts) -> Branch | None:
+        with suppress(Unsupported):
+            if ranges.long_softmaxes(site) and ranges.varying_sizes(site):
+                return self._library_branch(site, facts)
+        return None
 
     def _attention_call(self, name: str, found: Attention, kinds: set[str]) -> Call:
         """Made for the first typical size at which our kernels win. Else `Unsupported`."""

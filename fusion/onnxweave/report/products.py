@@ -17,7 +17,8 @@ def matmul_report(result: Result) -> Matmul:
         for node in all_nodes(result.prepared.graph)
         if operator_name(node) in PRODUCTS and node.outputs[0] not in plan.facts.constant
     ]
-    left = [node for node in products if node in plan.skipped]
+    ours = {node for call in result.calls for site in call.sites for node in site.group.nodes}
+    left = [node for node in products if node not in ours]
     tf32, own, advice = rounds_to_tf32(result.calls), len(products) - len(left), ""
     if own:
         advice = f"Our kernels take {own} of {counted(len(products), 'product')}"

@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from onnxweave.analysis.case import Shapes
 from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.build.compiled import BuiltCall
+from onnxweave.cost.gpus import Target
 from onnxweave.forecast.operators import node_steps
 from onnxweave.forecast.step import microseconds, with_main_nodes
 from onnxweave.forecast.timeline import Forecast, Step
@@ -47,8 +49,10 @@ class Result:
     @functools.cached_property
     def steps(self) -> tuple[list[Step], list[Step]]:
         """Before and after, at the leading size on the leading target."""
-        lead = self.policy.cases[0], self.policy.targets[0]
-        return self.before.steps(*lead), self.after.steps(*lead)
+        return self.steps_at(self.policy.cases[0], self.policy.targets[0])
+
+    def steps_at(self, shapes: Shapes, target: Target) -> tuple[list[Step], list[Step]]:
+        return self.before.steps(shapes, target), self.after.steps(shapes, target)
 
     @property
     def launches(self) -> list[int]:
@@ -56,11 +60,15 @@ class Result:
 
     @functools.cached_property
     def savings(self) -> Mapping[str, Saving]:
+        return self.savings_at(self.policy.cases[0], self.policy.targets[0])
+
+    def savings_at(self, shapes: Shapes, target: Target) -> Mapping[str, Saving]:
         """By the name of a call or a pass. Each launch has one owner, so they add up.
 
         Whatever has no other is credited to `SIMPLIFY`.
         """
-        rewrites = self.prepared.rewrites
+        rewrites, both = self.prepared.rewrites, self.steps_at(shapes, target)
+        facts, case = self.prepared.facts, self.prepared.facts.case(shapes)
         owners = {
             **{name: rewrite.source.name for rewrite in rewrites for name in rewrite.touched},
             **{str(node.name): call.name for call in self.calls for node in call.nodes},
@@ -69,17 +77,16 @@ class Result:
         nodes = (*self.prepared.removed, *all_nodes(self.prepared.graph))
         products = {str(node.name) for node in nodes if operator_name(node) in PRODUCTS}
         savings: dict[str, Saving] = defaultdict(Saving)
-        for sign, steps in zip((1, -1), self.steps, strict=True):
+        for sign, steps in zip((1, -1), both, strict=True):
             for name, step in with_main_nodes(steps, products):
                 names = [name] if name in products else reversed(step.nodes)
                 savings[next(filter(None, map(owners.get, names)), SIMPLIFY)].add(sign, [step])
         # A product that a pass made is charged to it at ORT's price, even if a call computes it.
         made = {name: r.source.name for r in rewrites for name in r.touched}
-        originals = {name for step in self.steps[0] for name in step.nodes}
+        originals = {name for step in both[0] for name in step.nodes}
         for call, node in ((each, node) for each in self.calls for node in each.nodes):
             if node.name in products and node.name in made and node.name not in originals:
-                case = self.prepared.facts.typical
-                steps = node_steps(node, self.prepared.facts, case, self.policy.targets[0])
+                steps = node_steps(node, facts, case, target)
                 savings[call.name].add(1, steps)
                 savings[made[str(node.name)]].add(-1, steps)
         return savings

@@ -41,6 +41,7 @@ KERNELS: Mapping[tuple[str, str], Kernels] = {
     ("", "Gemm"): Kernels({_FP32: 7, _FP16: 7, _FP64: 7, _BF16: 13}, 13),
     ("", "Conv"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1, _BF16: 22}, 22),
     ("", "Softmax"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1, _BF16: 13}, 13),
+    ("", "LogSoftmax"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1}, 13),
     ("", "Attention"): Kernels({_FP32: 23, _FP16: 23, _BF16: 23}, 24, (("T1", 0),)),
     (CONTRIB, "FusedMatMul"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1, _BF16: 1}, 1),
     (CONTRIB, "Attention"): Kernels({_FP32: 1, _FP16: 1, _BF16: 1}, 1, host_inputs=frozenset({6})),

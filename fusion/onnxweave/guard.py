@@ -1,0 +1,87 @@
+"""Takes out of a plan whatever makes the model slower than it was, at any size that is tried."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from onnxweave.analysis.case import Shapes
+from onnxweave.analysis.dependences import all_nodes
+from onnxweave.cost.gpus import Target
+from onnxweave.forecast.step import microseconds
+from onnxweave.model.input_shapes import Inputs
+from onnxweave.passes.run import SIMPLIFY
+from onnxweave.planner.neighbours import is_product
+from onnxweave.planner.policy import SLACK, Rejections
+from onnxweave.report.result import Result
+from onnxweave.wording import shapes_text
+
+_BATCHES = (1, 8, 64, 512, 4096, 65536)
+_LENGTHS = (1, 512, 4096)
+_LONGEST_US = 100_000  # No larger batch is tried once the original takes this long.
+
+
+def slowing_parts(result: Result, inputs: Inputs) -> Rejections:
+    """By the estimate, where neither the user nor a GPU has overruled it."""
+    if result.options.matmul == "own" or result.options.strategy != "auto":
+        return Rejections()
+    sites = (site for call in result.calls for site in call.sites)
+    is_measured = any(result.measurements.find(site.kind) for site in sites)
+    for shapes in _cases(result, inputs):
+        for target in () if is_measured and shapes == inputs.shapes else result.policy.targets:
+            before, after = map(microseconds, result.steps_at(shapes, target))
+            if after > before * SLACK and _can_run(result, shapes):
+                reason = (
+                    f"with it, the model is estimated to be {after / before - 1:.0%} slower on"
+                    f" {target.name} at {shapes_text(shapes)}"
+                )
+                return _losers(result, shapes, target, reason) or _everything(result, reason)
+    return Rejections()
+
+
+def _cases(result: Result, inputs: Inputs) -> Iterator[Shapes]:
+    yield from (seen := list(inputs.cases))
+    for length in _LENGTHS:
+        for batch in _BATCHES:
+            if (shapes := inputs.resized(batch, length)) not in seen:
+                seen.append(shapes)
+                yield shapes
+                if (
+                    microseconds(result.before.steps(shapes, result.policy.targets[0]))
+                    > _LONGEST_US
+                ):
+                    break
+
+
+def _can_run(result: Result, shapes: Shapes) -> bool:
+    case, operators = result.prepared.facts.case(shapes), result.prepared.facts.operators
+    return all(case.size(holds) for one in operators.values() for holds, _ in one.conditions())
+
+
+def _losers(result: Result, shapes: Shapes, target: Target, reason: str) -> Rejections:
+    """A call with products gives up only those, for the rest may gain without them."""
+    savings = result.savings_at(shapes, target)
+    nodes = (
+        node
+        for call in result.calls
+        if savings[call.name].microseconds < 0
+        for node in [n for n in call.nodes if is_product(n, result.prepared.facts)] or call.nodes
+    )
+    kept = (rewrite for rewrite in result.prepared.rewrites if rewrite.kept)
+    passes = {
+        r.source.name: f"{r.detail}: {reason}"
+        for r in kept
+        if savings[r.source.name].microseconds < 0
+    }
+    return Rejections(dict.fromkeys((str(node.name) for node in nodes), reason), passes)
+
+
+def _everything(result: Result, reason: str) -> Rejections:
+    """Calls and passes can hide what ORT's own rewrites look for, and so can simplifying."""
+    prepared = result.prepared
+    return Rejections(
+        {str(node.name): reason for call in result.calls for node in call.nodes},
+        {r.source.name: f"{r.detail}: {reason}" for r in prepared.rewrites if r.kept},
+    ) or Rejections(
+        {str(node.name): reason for node in (*prepared.removed, *all_nodes(prepared.graph))},
+        {SIMPLIFY: reason},
+    )

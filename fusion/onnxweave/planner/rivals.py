@@ -1,0 +1,77 @@
+"""Shares out the sizes between a site's kernels, ORT's fused attention and its plain operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from onnxweave.analysis.case import Case
+from onnxweave.analysis.facts import Facts
+from onnxweave.cost.gpus import Target
+from onnxweave.planner import ranges
+from onnxweave.planner.calls import Branch
+from onnxweave.planner.multi_head_branch import MultiHeadBranch
+from onnxweave.planner.regions import Site
+from onnxweave.planner.times import margin, site_time, steps_time
+from onnxweave.tuning.records import Record
+
+
+class Choice(NamedTuple):
+    """It holds for every site of one kind. The library's branch has all other sizes."""
+
+    ours: ranges.Ranges
+    multi_head: ranges.Ranges = ()
+
+
+@dataclass(frozen=True)
+class Rivals:
+    site: Site
+    facts: Facts
+    targets: Sequence[Target]
+    library: Branch
+    multi_head: MultiHeadBranch | None
+
+    def choice(self, ours: Site, record: Record | None) -> Choice:
+        """`ours` is the site with the kernels that it ships."""
+        site, facts, typical = self.site, self.facts, self.facts.typical
+
+        def beats(case: Case, times: Sequence[float]) -> bool:
+            own = (site_time(ours, case, target) * margin(site, case) for target in self.targets)
+            return all(a <= b for a, b in zip(own, times, strict=True))
+
+        def wins(case: Case) -> bool:
+            return beats(case, [*map(min, self._plain(case), self._fused(case))])
+
+        # The plan counts on our kernel at the typical sizes, unless fused attention is better.
+        is_ours = record.wins if record else None
+        is_ours = beats(typical, self._fused(typical)) if is_ours is None else is_ours
+        found = ranges.winning_ranges(site, facts, wins, typical) if is_ours else ()
+        start = self.multi_head and ranges.nearest(site, facts, self._fused_wins)
+        if not start:
+            return Choice(found)
+        return Choice(found, ranges.winning_ranges(site, facts, self._fused_never_loses, start))
+
+    def branches(self, ours: Site, choice: Choice) -> list[Branch]:
+        found = [Branch((ours,), ranges.within(self.site, choice.ours))] if choice.ours else []
+        if self.multi_head and choice.multi_head:
+            condition = self.multi_head.branch.condition * ranges.within(
+                self.site, choice.multi_head
+            )
+            found.append(replace(self.multi_head.branch, condition=condition))
+        return [*found, self.library]
+
+    def _plain(self, case: Case) -> list[float]:
+        return [steps_time(self.library.steps, self.facts, case, t) for t in self.targets]
+
+    def _fused(self, case: Case) -> list[float]:
+        return [
+            self.multi_head.time(case, t) if self.multi_head else math.inf for t in self.targets
+        ]
+
+    def _fused_wins(self, case: Case) -> bool:
+        return all(a <= b for a, b in zip(self._fused(case), self._plain(case), strict=True))
+
+    def _fused_never_loses(self, case: Case) -> bool:
+        return math.inf in self._fused(case) or self._fused_wins(case)
