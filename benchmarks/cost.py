@@ -109,10 +109,10 @@ def _memory(folder: Path) -> Iterator[Figure]:
 
 
 BENCHMARKS: Mapping[str, Callable[[Path], Iterator[Figure]]] = {
-    "minilm": lambda folder: _optimised("minilm", 60, folder),
+    "minilm": lambda folder: _optimised("minilm", 30, folder),
     "piper": _piper,
     "nodes": _nodes,
-    "smollm2": lambda folder: _optimised("smollm2", 180, folder),
+    "smollm2": lambda folder: _optimised("smollm2", 120, folder),
     "memory": _memory,
 }
 

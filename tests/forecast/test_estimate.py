@@ -121,3 +121,22 @@ def test_it_loads_no_compiler():
     loaded = subprocess.check_output([sys.executable, "-c", code, EXAMPLE], text=True).split()
     assert "onnxweave.forecast.timeline" in loaded
     assert not {"llvmlite", "sklearn", "onnxweave.emulator", "onnxweave.pipeline"} & set(loaded)
+
+
+def test_control_flow_gets_a_caveat(tmp_path):
+    text = """g (float[N,8] x, bool c) => (float[N,8] y) {
+        y = If(c) <
+            then_branch = t () => (float[N,8] o) { o = Exp(x) },
+            else_branch = e () => (float[N,8] o) { o = Abs(x) }
+        >
+    }"""
+    path = save(parse(text), tmp_path)
+    assert onnxweave.estimate(path)["notes"] == ["each body counts once, however often it runs: y"]
+    assert onnxweave.analyze(path)["latency"]["verdict"].endswith("is counted once.")
+
+
+def test_a_size_that_is_too_large_to_verify_can_be_estimated(tmp_path):
+    path = save(parse("g (float[N] x) => (float[N] y) { y = Exp(x) }"), tmp_path)
+    assert onnxweave.estimate(path, dims={"N": 2**31 + 1}, target="H100")["microseconds"] > 5000
+    with pytest.raises(onnxweave.Unsupported, match="too large to verify"):
+        onnxweave.analyze(path, dims={"N": 2**31 + 1})

@@ -58,7 +58,7 @@ def test_a_model_goes_with_its_data_and_comes_back_ready_to_run_again_and_again(
     assert status == 0, printed.err
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["shapes"]["x"], report["arch"]) == ([3, 2048], ["sm_80"])
-    assert printed.out == report["summary"] + "\n"
+    assert printed.out == f"{report['latency']['verdict']} {report['summary']}\n"
     names = {path.name for path in tmp_path.iterdir()}
     assert names == {"source", "report.json", "out put.onnx", "out put.onnx.data"}
     assert onnx.load(tmp_path / "out put.onnx").functions

@@ -60,6 +60,7 @@ def estimate(model: str | os.PathLike[str], **options: Any) -> Estimate:
     doubts = (
         ("ONNX Runtime runs some nodes on the CPU, and only their copies are counted", on_cpu),
         ("some results have no known shape, so their time may be far too low", forecast.shapeless),
+        ("each body counts once, however often it runs", forecast.control_flow),
     )
     return {
         "model": Path(model).name,

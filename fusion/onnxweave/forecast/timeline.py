@@ -131,6 +131,10 @@ class Forecast:
         unknown = (node for node in self._launching if node not in self._calls)
         return [self._launching[n][-1] for n in unknown if self._symbolic(n).y == UNKNOWN]
 
+    @property
+    def control_flow(self) -> list[str]:
+        return [str(node.name) for node in all_nodes(self._graph) if has_body(node)]
+
     def _symbolic(self, node: ir.Node) -> Operation:
         return self._operations[self._numbers[node]]
 

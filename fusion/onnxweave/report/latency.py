@@ -31,9 +31,12 @@ def latency_report(result: Result, bench: Bench | None, keeps_original: bool) ->
         cases[0].update(
             {"basis": "measured", "target": bench["gpu"], "before_us": before, "after_us": after}
         )
+    verdict = _verdict(cases[0], bool(result.calls))
+    if result.before.control_flow and cases[0]["basis"] == "estimated":
+        verdict += " Each body of an If, Loop or Scan is counted once."
     return Latency(
         **cases[0],
-        verdict=_verdict(cases[0], bool(result.calls)),
+        verdict=verdict,
         cases=cases,
         other_targets=[_estimated(result, result.policy.cases[0], other) for other in others],
         remaining=sorted(_remaining(result), key=lambda item: -item["microseconds"])[:_SHOWN],

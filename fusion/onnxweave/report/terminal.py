@@ -85,9 +85,8 @@ def _print_latency(latency: Latency, console: Console) -> None:
     for item in latency["remaining"]:
         launches = counted(item["launches"], "launch")
         text = f"  {duration(item['microseconds'])}: {item['what']}, in {launches}"
-        console.print(
-            printable(f"{text} bound by {item['bound']}. {item['advice']}".rstrip(". ") + ".")
-        )
+        text += f" bound by {item['bound']}" + " overhead" * (item["bound"] == "launch")
+        console.print(printable(f"{text}. {item['advice']}".rstrip(". ") + "."))
     cases = [*latency["cases"], *latency["other_targets"]]
     if len(cases) == 1:
         console.print(printable(f"Typical sizes: {shapes_text(latency['shapes'])}"))

@@ -51,10 +51,11 @@ def main() -> None:
         )
         text = _without_paths(json.dumps(report, indent=2, ensure_ascii=False), folders)
         Path(REPORT).write_text(text, encoding="utf-8", errors="replace")
+        summary = f"{report['latency']['verdict']} {report['summary']}"
         send(
             {
                 "download": str(_pack(fused)),
-                "summary": _without_paths(report["summary"], folders),
+                "summary": _without_paths(summary, folders),
                 "launches": report["launches"],
             }
         )

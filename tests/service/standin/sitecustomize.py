@@ -49,6 +49,7 @@ def optimize(model, output, *, progress, **options):
     Path(output).write_bytes(content * script.get("repeat", 1))
     return {
         "summary": "Nothing was done.",
+        "latency": {"verdict": "The gain is under 3%."},
         "launches": {"before": 2, "after": 2, "basis": "estimated"},
         "files": sorted(
             str(p.relative_to(Path(model).parent)) for p in Path(model).parent.rglob("*.*")

@@ -108,7 +108,7 @@ function drawHead(job, handlers) {
       ),
       element("div", { class: "actions" }, downloads, jobButtons(job, handlers)),
     ),
-    job.result && element("p", {}, job.result.summary),
+    job.result && element("p", { class: "verdict" }, job.result.summary),
     element(
       "ul",
       { class: "meta quiet" },

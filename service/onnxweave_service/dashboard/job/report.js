@@ -32,7 +32,6 @@ export function drawReport(job, report) {
   const tabs = createTabs("Report", entries.filter(Boolean));
   const versions = Object.entries(report.versions).map((pair) => pair.join(" "));
   return [
-    report.latency && element("p", { class: "verdict" }, report.latency.verdict),
     element(
       "div",
       { class: "pair" },
