@@ -18,6 +18,7 @@ from onnxweave.wording import shapes_text
 _BATCHES = (1, 8, 64, 512, 4096, 65536)
 _LENGTHS = (1, 512, 4096)
 _LONGEST_US = 100_000  # No larger batch is tried once the original takes this long.
+_LEAST_LOSS_US = 0.5  # At a size that is not typical. It is about a third of a launch.
 
 
 def slowing_parts(result: Result, inputs: Inputs) -> Rejections:
@@ -29,7 +30,8 @@ def slowing_parts(result: Result, inputs: Inputs) -> Rejections:
     for shapes in _cases(result, inputs):
         for target in () if is_measured and shapes == inputs.shapes else result.policy.targets:
             before, after = map(microseconds, result.steps_at(shapes, target))
-            if after > before * SLACK and _can_run(result, shapes):
+            least = 0 if shapes in inputs.cases else _LEAST_LOSS_US
+            if after > max(before * SLACK, before + least) and _can_run(result, shapes):
                 reason = (
                     f"with it, the model is estimated to be {after / before - 1:.0%} slower on"
                     f" {target.name} at {shapes_text(shapes)}"

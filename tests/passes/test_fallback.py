@@ -63,7 +63,8 @@ CASES = {
 def test_stock_ort_launches_no_more(name, tmp_path):
     model, dims, rewrite = CASES[name]
     path, matmul = save(model, tmp_path), "library" if "mask" in name else "auto"
-    with planned(path, Options(dims=dims, matmul=matmul)) as result:
+    # With a forced strategy, the plan stands even if it would lose at some other size.
+    with planned(path, Options(dims=dims, matmul=matmul, strategy="partition")) as result:
         kept = {item.source.name for item in result.prepared.rewrites if item.kept}
         assert rewrite in kept if rewrite else result.calls
         fused = inject(result.prepared.proto, result.calls, result.plan.facts)

@@ -67,8 +67,10 @@ def test_work_waits_until_it_is_needed(tmp_path):
 
 def test_costly_work_is_not_repeated_for_each_broadcast_element(tmp_path):
     text = "g (float[N,1024] x, float[1024] u) => (float[N,1024] y) { e = Erf(u)  y = Add(x, e) }"
-    assert planned(text, tmp_path, dims={"N": 4})[0] == [{"e", "y"}]
+    assert planned(text, tmp_path, dims={"N": 4}, static=True)[0] == [{"e", "y"}]
     assert planned(text, tmp_path, dims={"N": 4096})[0] == []
+    groups, reasons = planned(text, tmp_path, dims={"N": 4})
+    assert not groups and "slower on" in reasons["e"] and "x [4096, 1024]" in reasons["e"]
 
 
 def test_a_wide_graph_is_split_to_fit_the_parameter_space(tmp_path):

@@ -84,10 +84,13 @@ def _multiply(op: Operation, product: Product, target: Target) -> list[Time]:
 
 
 def _gemm(op: Operation, product: Product, target: Target) -> list[Time]:
-    """The bias is first copied into the result."""
-    has_bias = op.input(2) and op.get("beta", 1) != 0
-    bias = [stream_time(op.read(2) + op.written, target)] if has_bias else []
-    return bias + _multiply(op, product, target)
+    """The bias is first copied into the result, which cuBLAS must then read as well."""
+    times = _multiply(op, product, target)
+    if not (times and op.input(2) and op.get("beta", 1) != 0):
+        return times
+    streaming = stream_time(op.read(0) + 2 * op.written, target)
+    call = max(times[-1], streaming, key=lambda time: time.microseconds)
+    return [stream_time(op.read(2) + op.written, target), *times[:-1], call]
 
 
 def _convolve(op: Operation, product: Product, target: Target) -> list[Time]:

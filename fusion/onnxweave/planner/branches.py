@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -17,7 +17,10 @@ from onnxweave.runtime.operators import can_invoke
 
 
 def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], Site]) -> Branch:
-    """ORT gets what `facts` have no kernel for. Raises `Unsupported` if it cannot be asked."""
+    """ORT gets what `facts` have no kernel for, and an operator that would be alone in one.
+
+    Raises `Unsupported` if ORT cannot be asked.
+    """
     products = [node for node in group.nodes if node not in facts.operators]
     delegated = [_delegated(node, group, facts) for node in products]
     folded = {
@@ -28,6 +31,11 @@ def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], 
     }
     fusable = {node for node in group.nodes if node in facts.operators and node not in folded}
     groups = groups_among(group.nodes, fusable, group.outputs, facts)
+    lone = {one.launching[0] for one in groups if len(one.launching) == 1}
+    if theirs := {
+        node for node in lone if _can_invoke(node.op_type, node.domain, node.inputs, facts)
+    }:
+        return library_branch(group, facts.without(theirs), site_of)
     free = fusable.difference(node for inner in groups for node in inner.nodes)
 
     views: dict[ir.Value, ir.Value] = {}
@@ -62,13 +70,17 @@ def _delegated(node: ir.Node, group: Group, facts: KernelFacts) -> Delegated:
         if source in group.nodes and value not in group.outputs and source and _swaps_last(source):
             op_type, domain = "FusedMatMul", "com.microsoft"
             inputs[position], attributes[f"trans{'AB'[position]}"] = source.inputs[0], 1
-    types = [facts.types[value].dtype if value else None for value in inputs]
-    if not (
-        facts.on_host.isdisjoint(inputs)
-        and can_invoke(op_type, domain, facts.opsets.get(domain, 1), types)
-    ):
+    if not _can_invoke(op_type, domain, inputs, facts):
         raise Unsupported(f"ORT's own {op_type} could not take over at other sizes")
     return Delegated(node, op_type, domain, attributes, tuple(inputs))
+
+
+def _can_invoke(
+    op_type: str, domain: str, inputs: Sequence[ir.Value | None], facts: KernelFacts
+) -> bool:
+    types = [facts.types[value].dtype if value else None for value in inputs]
+    opset = facts.opsets.get(domain, 1)
+    return facts.on_host.isdisjoint(inputs) and can_invoke(op_type, domain, opset, types)
 
 
 def _swaps_last(node: ir.Node) -> bool:
