@@ -16,7 +16,7 @@ from onnxweave.report.result import Result
 from onnxweave.wording import shapes_text
 
 _BATCHES = (1, 8, 64, 512, 4096, 65536)
-_LENGTHS = (1, 512, 4096)
+_LENGTHS = (None, 1, 512, 4095)
 _LONGEST_US = 100_000  # No larger batch is tried once the original takes this long.
 _LEAST_LOSS_US = 0.5  # At a size that is not typical. It is about a third of a launch.
 

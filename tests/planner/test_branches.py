@@ -71,6 +71,8 @@ def test_own_has_no_other_branch(tmp_path):
         ("float[M,4,16] y", "p = Gemm<transB = 1>(x, w, b)  y = Reshape(p, split)"),
         ("float[M,64] p, float[M,4,16] y", "p = MatMul(x, w)  r = Reshape(p, split)  y = Exp(r)"),
         ("float[M,64] y", "t = Transpose<perm = [1, 0]>(u)  p = MatMul(x, t)  y = Add(p, b)"),
+        ("float[M,64] y", "p = MatMul(x, w)  d = Div(p, three)  y = Add(d, x)"),
+        ("float[M,64] y", "p = MatMul(x, w)  e = Add(p, b)  q = MatMul(e, u)  y = Mul(three, q)"),
         ("float[M,64] y", "p = Gemm(x, w, one)  y = Tanh(p)"),
         ("float[M,128] y", "p = MatMul(x, w)  q = MatMul(x, u)  y = Concat<axis = 1>(p, q)"),
     ],
@@ -78,7 +80,7 @@ def test_own_has_no_other_branch(tmp_path):
 def test_views_transposes_and_scalars_reach_the_library(outputs, body, tmp_path):
     text = f"g (float[M,64] x, float[64,64] u) => ({outputs}) {{ {body} }}"
     weights = {"w": normal(64, 64) / 8, "b": normal(64), "one": normal(1)}
-    model = parse(text, **weights, split=np.array([-1, 4, 16]))
+    model = parse(text, **weights, split=np.array([-1, 4, 16]), three=np.float32(3))
     fused = fuse(model, tmp_path, dims={"M": 1})
     assert fused.report["groups"][0]["has_library_branch"]
     for rows in (1, 40):

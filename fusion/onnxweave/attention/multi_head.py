@@ -78,7 +78,7 @@ def _read(attention: Attention, facts: Facts) -> MultiHead | None:
     nodes, middle = attention.nodes, attention.nodes.index(attention.softmax)
     for place, (previous, node) in enumerate(itertools.pairwise(nodes[:-1]), 1):
         scores, name = previous.outputs[0], operator_name(node)
-        if place < middle and (factor := _factor(node, scores, facts)):
+        if place < middle and (factor := factor_of(node, scores, facts)):
             scale, mask_scale = scale * factor, mask_scale * factor if mask else 1
         elif name == "Add" and not mask:  # The sum of two could overflow, or absorb one of them.
             mask = node.inputs[node.inputs[0] is scores]
@@ -106,12 +106,12 @@ def _read(attention: Attention, facts: Facts) -> MultiHead | None:
 def _unscaled(value: ir.Value, facts: Facts) -> tuple[ir.Value, float]:
     if (node := value.producer()) and node in facts.operators:
         for source in filter(None, node.inputs):
-            if factor := _factor(node, source, facts):
+            if factor := factor_of(node, source, facts):
                 return source, factor
     return value, 1.0
 
 
-def _factor(node: ir.Node, source: ir.Value, facts: Facts) -> float | None:
+def factor_of(node: ir.Node, source: ir.Value, facts: Facts) -> float | None:
     """The positive constant that `node` multiplies `source` by."""
     name, is_first = operator_name(node), node.inputs[0] is source
     if name == "Mul" or (name == "Div" and is_first):

@@ -45,8 +45,8 @@ class Inputs:
                     " give a smaller size"
                 )
 
-    def resized(self, batch: int, length: int) -> Shapes:
-        """Lengths grow by one whole factor until the longest is about `length`, so sums still hold.
+    def resized(self, batch: int, length: int | None) -> Shapes:
+        """Unequal lengths grow by one whole factor, so that sums still hold. None keeps them.
 
         A dynamic first axis is the batch, unless its name is also that of a later axis.
         """
@@ -58,11 +58,12 @@ class Inputs:
             for axis, (dim, label) in enumerate(zip(value.shape or (), _labels(value), strict=True))
             if is_dynamic(dim)
         }
-        lengths = (self.shapes[name][axis] for (name, axis), is_it in is_length.items() if is_it)
-        factor = max(length // max([1, *lengths]), 1)
+        old = {self.shapes[name][axis] for (name, axis), is_it in is_length.items() if is_it}
+        factor = max((length or 0) // max([1, *old]), 1)
+        new = {size: length if length and len(old) == 1 else size * factor for size in old}
         shapes = {name: list(shape) for name, shape in self.shapes.items()}
         for (name, axis), is_it in is_length.items():
-            shapes[name][axis] = shapes[name][axis] * factor if is_it else batch
+            shapes[name][axis] = new[shapes[name][axis]] if is_it else batch
         return {name: tuple(shape) for name, shape in shapes.items()}
 
 

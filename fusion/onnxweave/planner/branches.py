@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnxweave.analysis.dependences import operator_name
+from onnxweave.attention.multi_head import factor_of
 from onnxweave.errors import Unsupported
 from onnxweave.planner.calls import Branch, Delegated
 from onnxweave.planner.groups import Group, groups_among
@@ -29,6 +30,7 @@ def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], 
         for value, source in zip(step.node.inputs, step.inputs, strict=True)
         if value and value is not source
     }
+    folded.update(step.last for step in delegated)
     fusable = {node for node in group.nodes if node in facts.operators and node not in folded}
     groups = groups_among(group.nodes, fusable, group.outputs, facts)
     lone = {one.launching[0] for one in groups if len(one.launching) == 1}
@@ -62,7 +64,7 @@ def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], 
 
 
 def _delegated(node: ir.Node, group: Group, facts: KernelFacts) -> Delegated:
-    """cuBLAS reads a transposed operand in place."""
+    """cuBLAS reads a transposed operand in place, and scales its result at no cost."""
     op_type, domain, inputs = node.op_type, node.domain, list(node.inputs)
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     for position, value in enumerate(node.inputs if operator_name(node) == "MatMul" else ()):
@@ -70,9 +72,15 @@ def _delegated(node: ir.Node, group: Group, facts: KernelFacts) -> Delegated:
         if source in group.nodes and value not in group.outputs and source and _swaps_last(source):
             op_type, domain = "FusedMatMul", "com.microsoft"
             inputs[position], attributes[f"trans{'AB'[position]}"] = source.inputs[0], 1
+    last, (result, *_) = node, node.outputs
+    if operator_name(node) == "MatMul" and len(result.uses()) == 1 and result not in group.outputs:
+        (user,) = result.consumers()
+        is_alike = facts.types[user.outputs[0]] == facts.types[result]
+        if is_alike and user in facts.operators and (alpha := factor_of(user, result, facts)):
+            op_type, domain, attributes["alpha"], last = "FusedMatMul", "com.microsoft", alpha, user
     if not _can_invoke(op_type, domain, inputs, facts):
         raise Unsupported(f"ORT's own {op_type} could not take over at other sizes")
-    return Delegated(node, op_type, domain, attributes, tuple(inputs))
+    return Delegated(node, op_type, domain, attributes, tuple(inputs), last)
 
 
 def _can_invoke(

@@ -19,17 +19,18 @@ from onnxweave.sizes import Atom, Expr, Size
 
 @dataclass(frozen=True)
 class Delegated:
-    """ORT's own operator for `node`, perhaps in a form that takes in a neighbour too."""
+    """ORT's own operator for `node`, perhaps in a form that takes in its neighbours too."""
 
     node: ir.Node
     op_type: str
     domain: str
     attributes: Mapping[str, Any]
     inputs: tuple[ir.Value | None, ...]
+    last: ir.Node  # Whose results it gives.
 
     @property
     def outputs(self) -> tuple[ir.Value | None, ...]:
-        return tuple(value if value.name else None for value in self.node.outputs)
+        return tuple(value if value.name else None for value in self.last.outputs)
 
 
 @dataclass(frozen=True)
