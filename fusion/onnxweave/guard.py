@@ -31,7 +31,7 @@ def slowing_parts(result: Result, inputs: Inputs) -> Rejections:
         for target in () if is_measured and shapes == inputs.shapes else result.policy.targets:
             before, after = map(microseconds, result.steps_at(shapes, target))
             least = 0 if shapes in inputs.cases else _LEAST_LOSS_US
-            if after > max(before * SLACK, before + least) and _can_run(result, shapes):
+            if after > max(before * SLACK, before + least) and _is_plausible(result, shapes):
                 reason = (
                     f"with it, the model is estimated to be {after / before - 1:.0%} slower on"
                     f" {target.name} at {shapes_text(shapes)}"
@@ -54,9 +54,13 @@ def _cases(result: Result, inputs: Inputs) -> Iterator[Shapes]:
                     break
 
 
-def _can_run(result: Result, shapes: Shapes) -> bool:
-    case, operators = result.prepared.facts.case(shapes), result.prepared.facts.operators
-    return all(case.size(holds) for one in operators.values() for holds, _ in one.conditions())
+def _is_plausible(result: Result, shapes: Shapes) -> bool:
+    """Whether the model accepts these sizes, with no tensor of many gigabytes."""
+    facts = result.prepared.facts
+    case = facts.case(shapes)
+    conditions = (holds for one in facts.operators.values() for holds, _ in one.conditions())
+    is_small = all(case.size(kind.count) < 2**31 for kind in facts.types.values())
+    return shapes in result.policy.cases or (is_small and all(map(case.size, conditions)))
 
 
 def _losers(result: Result, shapes: Shapes, target: Target, reason: str) -> Rejections:
