@@ -33,10 +33,6 @@ class Row:
     static: bool = True
     countable: bool = True  # The counter computes nothing, so shapes must not depend on values.
 
-    @property
-    def has_peers(self) -> bool:
-        return self.static
-
 
 ROWS = {
     "minilm": Row("minilm", 75, 45),
@@ -65,7 +61,7 @@ class Peers:
 
 def best_peers(row: Row) -> Peers:
     counts = {}
-    for chain, path in peer_models(row.model).items() if row.has_peers else ():
+    for chain, path in peer_models(row.model).items() if row.static else ():
         with suppress(CountError):
             counts[chain] = count_launches(path)["launches"]
     best = min(counts, key=counts.__getitem__, default=None)

@@ -78,9 +78,7 @@ def _points(result: Result) -> Iterator[Point]:
         if (shapes := _resized(result, batch, length)) not in seen:
             seen.append(shapes)
             for target in DEFAULT_TARGETS:
-                steps = (
-                    forecast.steps(shapes, target) for forecast in (result.before, result.after)
-                )
+                steps = result.steps_at(shapes, target)
                 yield Point(target.name, batch, length, *map(microseconds, steps))
 
 

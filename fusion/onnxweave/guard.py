@@ -10,7 +10,7 @@ from onnxweave.cost.gpus import Target
 from onnxweave.forecast.step import microseconds
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.passes.run import SIMPLIFY
-from onnxweave.planner.neighbours import is_product
+from onnxweave.planner.neighbours import products_among
 from onnxweave.planner.policy import SLACK, Rejections
 from onnxweave.report.result import Result
 from onnxweave.wording import shapes_text
@@ -70,7 +70,7 @@ def _losers(result: Result, shapes: Shapes, target: Target, reason: str) -> Reje
         node
         for call in result.calls
         if savings[call.name].microseconds < 0
-        for node in [n for n in call.nodes if is_product(n, result.prepared.facts)] or call.nodes
+        for node in products_among(call.nodes, result.prepared.facts) or call.nodes
     )
     kept = (rewrite for rewrite in result.prepared.rewrites if rewrite.kept)
     passes = {

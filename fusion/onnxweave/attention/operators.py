@@ -9,12 +9,11 @@ import onnx_ir as ir
 from onnxweave.analysis.dependences import operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.attention.found import Attention
+from onnxweave.forecast.attention import EXPANDED_OPSET
 from onnxweave.kernels.loops import Shape, TensorType
 from onnxweave.kernels.operators.products import Product
 from onnxweave.sizes import Size
 
-# Before this opset ORT has a kernel for ONNX's Attention. From it on, ORT expands the definition.
-EXPANDED_OPSET = 25
 _FIRST_OPSET = 11  # Of Range.
 _ROLES = {  # Of the inputs that are covered.
     "Attention": "query key value mask past_key past_value",

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxweave.analysis.facts import Facts
 from onnxweave.attention.found import Attention
-from onnxweave.attention.operators import EXPANDED_OPSET
+from onnxweave.forecast.attention import EXPANDED_OPSET
 from onnxweave.model.editor import Editor
 
 _LOWEST_EARLY_POWER = -4  # Enough for the largest head. More would push queries below fp16's range.

@@ -15,6 +15,7 @@ from onnxweave.cli.models import AsJson, Dim, Model, Shape, TargetGpu
 from onnxweave.cli.terminal import console
 from onnxweave.options import Options
 from onnxweave.report.terminal import printable
+from onnxweave.wording import counted
 
 if TYPE_CHECKING:
     from onnxweave.forecast.estimate import Case, Estimate, Launch
@@ -59,7 +60,7 @@ def _summary(case: "Case") -> str:
     where = ", ".join(sizes + ["..."] * (len(shapes) > _MOST_INPUTS)) or "any size"
     count = sum(not launch["on_cpu"] for launch in case["launches"])
     return (
-        f"At {where}: {_time(case['microseconds'])} in {count} launch{'es' * (count != 1)}."
+        f"At {where}: {_time(case['microseconds'])} in {counted(count, 'launch')}."
         f" The hardware's limit is {_time(case['floor_microseconds'])}."
     )
 

@@ -15,8 +15,9 @@ from onnxweave.cuda.targets import capability
 from onnxweave.forecast.operation import Operation, Tensor
 from onnxweave.forecast.products import Product
 from onnxweave.forecast.rows import softmax_time
+from onnxweave.kernels.dtypes import HALVES
 
-_EXPANDED_OPSET = 25  # From it on ORT has no kernel for ONNX's Attention, and expands it.
+EXPANDED_OPSET = 25  # From it on ORT has no kernel for ONNX's Attention, and expands it.
 _SMALL_EXPANDED_NODES = 16  # What that leaves, beside the products and the passes over the scores.
 _SHORTEST_FUSED_FP32 = 256
 _QUERIES_OF_A_BLOCK = 64
@@ -25,7 +26,6 @@ _KEYS_OF_A_SPLIT = 256
 _TENSORRT_SIZES = (32, 40, 64, 80, 128, 144, 160, 256)
 _TENSORRT_KEYS = 128
 _LONGEST_BEFORE_FLASH = 512  # Up to here, the operator that makes its own Q, K and V prefers them.
-_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 class Heads(NamedTuple):
@@ -57,7 +57,7 @@ class _Launches:
 
     def __init__(self, op: Operation, heads: Heads, target: Target) -> None:
         self._op, self._heads, self._target = op, heads, target
-        generation, self._is_half = capability(target.arch), heads.x.dtype in _HALVES
+        generation, self._is_half = capability(target.arch), heads.x.dtype in HALVES
         self._has_cudnn = self._is_half and generation >= 90
         self._has_tensorrt = heads.x.dtype == ir.DataType.FLOAT16 and generation < 90
         self._has_flash = self._is_half and generation >= 80
@@ -115,7 +115,7 @@ class _Launches:
 
     def standard(self) -> list[Time]:
         op, heads, mask = self._op, self._heads, self._op.input(3)
-        if op.opset >= _EXPANDED_OPSET:
+        if op.opset >= EXPANDED_OPSET:
             scores = self._copy(heads.rows * heads.keys)
             around = [self._query, self._cache, self._cache, scores]
             return [self._tiny] * _SMALL_EXPANDED_NODES + around + self._unfused()

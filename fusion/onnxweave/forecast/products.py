@@ -85,12 +85,12 @@ def _multiply(op: Operation, product: Product, target: Target) -> list[Time]:
 
 def _gemm(op: Operation, product: Product, target: Target) -> list[Time]:
     """The bias is first copied into the result, which cuBLAS must then read as well."""
-    times = _multiply(op, product, target)
-    if not (times and op.input(2) and op.get("beta", 1) != 0):
-        return times
+    call = product.time(op.x.unit, target)
+    if not op.input(2) or op.get("beta", 1) == 0:
+        return [call]
     streaming = stream_time(op.read(0) + 2 * op.written, target)
-    call = max(times[-1], streaming, key=lambda time: time.microseconds)
-    return [stream_time(op.read(2) + op.written, target), *times[:-1], call]
+    slower = max(call, streaming, key=lambda time: time.microseconds)
+    return [stream_time(op.read(2) + op.written, target), slower]
 
 
 def _convolve(op: Operation, product: Product, target: Target) -> list[Time]:

@@ -14,7 +14,7 @@ from onnxweave.attention import multi_head, plain
 from onnxweave.attention.found import Attention
 from onnxweave.attention.match import find_attention
 from onnxweave.attention.multi_head import MultiHead, as_multi_head
-from onnxweave.attention.operators import EXPANDED_OPSET
+from onnxweave.forecast.attention import EXPANDED_OPSET
 from onnxweave.model.editor import Editor
 from onnxweave.planner.policy import Policy
 from onnxweave.wording import counted

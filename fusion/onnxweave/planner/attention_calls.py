@@ -63,11 +63,7 @@ class AttentionCall:
         ]
         given = dict(zip(graph.inputs, attention.inputs.values(), strict=True))
         results = dict(zip(outputs, graph.outputs, strict=True))
-        self._views = {
-            **given,
-            **{view: given.get(root, root) for view, root in plain.views.items()},
-            **{output: plain.views.get(result, result) for output, result in results.items()},
-        }
+        self._views = plain.views_outside(given, results)
         own.types = {**facts.types, **own.types}
         own.types.update({o: _known(o, own.types[r], facts) for o, r in results.items()})
         self._fits = sizes.product(self._conditions(results))
@@ -118,7 +114,7 @@ class AttentionCall:
         types = self._facts.types
         yield from self._equalities(_MASKS.__contains__)
         for site in self._sites:
-            yield from (sizes.substitute(c, site.sizes) for c, _ in site.region.conditions())
+            yield from site.conditions()
         for output, result in results.items():
             yield from map(sizes.equal, types[output].shape, types[result].shape)
 

@@ -22,8 +22,7 @@ def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], 
 
     Raises `Unsupported` if ORT cannot be asked.
     """
-    products = [node for node in group.nodes if node not in facts.operators]
-    delegated = [_delegated(node, group, facts) for node in products]
+    delegated = [_delegated(n, group, facts) for n in group.nodes if n not in facts.operators]
     folded = {
         value.producer()
         for step in delegated

@@ -40,6 +40,16 @@ class Branch:
     views: Mapping[ir.Value, ir.Value] = field(default_factory=dict)  # Whose memory each is.
     types: Mapping[ir.Value, TensorType] = field(default_factory=dict)  # Of values of its own.
 
+    def views_outside(
+        self, given: Mapping[ir.Value, ir.Value], results: Mapping[ir.Value, ir.Value]
+    ) -> dict[ir.Value, ir.Value]:
+        """Of a private graph: `given` maps its inputs to ours, `results` our outputs to its."""
+        return {
+            **given,
+            **{view: given.get(root, root) for view, root in self.views.items()},
+            **{output: self.views.get(result, result) for output, result in results.items()},
+        }
+
 
 @dataclass(frozen=True)
 class Call:

@@ -60,18 +60,14 @@ class MultiHeadBranch:
         graph.outputs.clear()  # Or a view that is one would be copied.
         plain = library_branch(private, own, lambda inner: near_typical(site_of(inner, own)))
         sites = [step for step in plain.steps if isinstance(step, Site)]
-        needs = (sizes.substitute(c, s.sizes) for s in sites for c, _ in s.region.conditions())
-        results = zip(group.outputs, private.outputs, strict=True)
+        needs = (holds for site in sites for holds in site.conditions())
+        results = dict(zip(group.outputs, private.outputs, strict=True))
         originals = {node.name: node for node in group.nodes}
         used = (v for step in plain.steps for v in (*step.inputs, *step.outputs) if v)
         self.branch = Branch(
             tuple(_named(s, originals) if isinstance(s, Site) else s for s in plain.steps),
             sizes.product({*(form.condition for form in forms), *needs}),
-            {
-                **given,
-                **{view: given.get(root, root) for view, root in plain.views.items()},
-                **{output: plain.views.get(result, result) for output, result in results},
-            },
+            plain.views_outside(given, results),
             {value: own.types[value] for value in used},
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -31,6 +31,10 @@ def is_matrix(node: ir.Node, facts: KernelFacts) -> bool:
 def is_product(node: ir.Node, facts: Facts) -> bool:
     """Whether it is a MatMul, Gemm or Conv that we have a kernel for, and may take."""
     return isinstance(facts.operators.get(node), Product)
+
+
+def products_among(nodes: Iterable[ir.Node], facts: Facts) -> list[ir.Node]:
+    return [node for node in nodes if is_product(node, facts)]
 
 
 def chunks_of(product: ir.Node, facts: KernelFacts) -> int:

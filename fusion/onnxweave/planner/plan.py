@@ -27,7 +27,7 @@ from onnxweave.planner.calls import Branch, Call, call_of
 from onnxweave.planner.groups import ALONE, Group, find_groups
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.multi_head_branch import MultiHeadBranch
-from onnxweave.planner.neighbours import is_product
+from onnxweave.planner.neighbours import is_product, products_among
 from onnxweave.planner.policy import SLACK, Evidence, Policy, Rejections
 from onnxweave.planner.regions import Site, lift, scheduled
 from onnxweave.planner.rivals import Choice, Rivals
@@ -122,7 +122,7 @@ class Planner:
         best = min(mixed, key=lambda layout: layout.microseconds)
         if best.microseconds <= library.microseconds:
             return best
-        products = (node for node in library.skipped if is_product(node, self._facts))
+        products = products_among(library.skipped, self._facts)
         return replace(library, skipped={**library.skipped, **dict.fromkeys(products, _NO_GAIN)})
 
     def plan(self) -> Plan:
@@ -164,7 +164,8 @@ class Planner:
             except InvalidInput:
                 raise
             except Error as error:
-                faults.append(Rejections.of_fault(_products(group, facts) or group.nodes, error))
+                nodes = products_among(group.nodes, facts) or group.nodes
+                faults.append(Rejections.of_fault(nodes, error))
         if found := Rejections.joined(faults):
             layout = self._layout(facts, {**excluded, **found.nodes})
             return replace(layout, faults=Rejections.joined([found, layout.faults]))
@@ -174,7 +175,9 @@ class Planner:
             theirs = self._ort_time(site.group.nodes)
             if other := self._softmax_branch(site, facts):
                 own = np.minimum(own, self._each(functools.partial(steps_time, other.steps, facts)))
-            if not _products(site.group, facts) and (reason := self._objection(site, own, theirs)):
+            if not products_among(site.group.nodes, facts) and (
+                reason := self._objection(site, own, theirs)
+            ):
                 skipped.update(dict.fromkeys(site.group.nodes, reason))
                 own = theirs
             charges[site.group.launching] = own
@@ -221,14 +224,16 @@ class Planner:
         while True:
             layout = self._layout(facts, excluded)
             self._launches_with_own = self._launches_with_own or _launches(layout)
-            contenders = [site for site in layout.sites if _products(site.group, facts)]
+            contenders = [site for site in layout.sites if products_among(site.group.nodes, facts)]
             charges, losers = dict(layout.charges), {}
             for site, rival in zip(contenders, _spared(contenders, library), strict=True):
                 try:
                     charges[site.group.launching] = self._charge(site, layout, rival)
                 except Unsupported as objection:
                     reason = objection.args[0]
-                    losers.update({str(n.name): reason for n in _products(site.group, facts)})
+                    losers.update(
+                        {str(n.name): reason for n in products_among(site.group.nodes, facts)}
+                    )
             if not losers:
                 return replace(layout, charges=charges)
             excluded.update(losers)
@@ -247,7 +252,7 @@ class Planner:
             charged = fused if objection else np.minimum(charged, fused)
             objection = objection if (charged[place] > rival[place]).any() else ""
         if objection:
-            products = _products(site.group, facts)
+            products = products_among(site.group.nodes, facts)
             for node in products if place == 0 and objection is _NO_GAIN else ():
                 self._gains.setdefault(str(node.name), (rival - own)[0, 0] / len(products))
             raise Unsupported(objection)
@@ -324,10 +329,6 @@ class Planner:
             return sum(s.time.microseconds for s in node_steps(node, self._facts, case, target))
 
         return self._each(time)
-
-
-def _products(group: Group, facts: Facts) -> list[ir.Node]:
-    return [node for node in group.nodes if is_product(node, facts)]
 
 
 def _spared(contenders: Sequence[Site], library: Layout) -> list[Times]:

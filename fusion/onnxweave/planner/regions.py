@@ -46,6 +46,10 @@ class Site:
     def has_attention(self) -> bool:
         return any(part.attention for part in self.region.parts)
 
+    def conditions(self) -> Iterator[Size]:
+        """Those of its region, on the graph's sizes."""
+        return (sizes.substitute(holds, self.sizes) for holds, _ in self.region.conditions())
+
     def evaluator(self, case: Case) -> Evaluator:
         """Of the sizes in its region and its kernels."""
         return Evaluator({symbol: max(case.size(size), 0) for symbol, size in self.sizes.items()})
