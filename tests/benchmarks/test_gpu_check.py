@@ -43,6 +43,7 @@ def test_a_gpu_test_that_faults_does_not_fail_the_next(target, tmp_path):
         "def test_good(n): assert not spoiled\n"
         "def test_absent(): pytest.skip('no provider')\n"
     )
+    (tmp_path / "pytest.ini").touch()  # Or the names depend on where the checkout lies.
     checks = [Check("tests", partial(gpu_tests.parts, folder=tmp_path))]
     results = Results(checks, target, tmp_path / "results.json")
     assert not Runner(target, results, time.monotonic() + 600).run(checks)
