@@ -12,8 +12,6 @@ import onnx_ir as ir
 
 from onnxweave.analysis.case import Case
 from onnxweave.analysis.facts import Facts
-from onnxweave.attention.found import Attention
-from onnxweave.attention.match import find_attention
 from onnxweave.cost.gpus import Target
 from onnxweave.errors import Error, InvalidInput, Unsupported
 from onnxweave.forecast.operators import node_steps
@@ -21,13 +19,13 @@ from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.model.normalise import CALL_PREFIX
 from onnxweave.planner import ranges
-from onnxweave.planner.attention_calls import AttentionCall
 from onnxweave.planner.branches import library_branch
 from onnxweave.planner.calls import Branch, Call, call_of
 from onnxweave.planner.groups import ALONE, Group, find_groups
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.multi_head_branch import MultiHeadBranch
 from onnxweave.planner.neighbours import is_product, products_among
+from onnxweave.planner.operator_calls import TOO_MANY, OperatorCalls
 from onnxweave.planner.policy import SLACK, Evidence, Policy, Rejections
 from onnxweave.planner.regions import Site, lift, scheduled
 from onnxweave.planner.rivals import Choice, Rivals
@@ -49,11 +47,6 @@ Schedules = dict[tuple[str, str], Site | Error]  # By kind and setting. It may o
 _NO_GAIN = (
     f"it stays with cuBLAS or cuDNN: our kernel is not estimated to be {MARGIN} times as fast, and"
     " no GPU has measured it to be faster. --matmul own takes it"
-)
-_TOO_MANY = f"a model can hold at most {MAX_FUNCTIONS} different fused kernels"
-_STAYS_FOLDED = (
-    f"it stays ORT's own operator: our kernels are not estimated to be {MARGIN} times as fast at"
-    " a typical size. --matmul own takes it"
 )
 
 
@@ -102,7 +95,6 @@ class Planner:
         self._sites: dict[tuple[Group, Case], Site] = {}
         self._choices: dict[str, Choice] = {}
         self._multi_heads: dict[tuple[Group, Case], MultiHeadBranch | None] = {}
-        self._attention_ranges: dict[str, ranges.Ranges | None] = {}
         self._gains: dict[str, float] = {}
         self._launches_with_own: int | None = None
         self._node_times = functools.cache(self._time_node)
@@ -130,18 +122,19 @@ class Planner:
         skipped = dict(layout.skipped)
         for site in layout.sites:
             if len(kinds) == MAX_FUNCTIONS and site.kind not in kinds:
-                skipped.update(dict.fromkeys(site.group.nodes, _TOO_MANY))
+                skipped.update(dict.fromkeys(site.group.nodes, TOO_MANY))
                 continue
             kinds.add(site.kind)
             branches = self._branches(site, layout.facts)
             calls.append(call_of(f"{CALL_PREFIX}{len(calls)}", site, layout.facts, branches))
-        for found in find_attention(self._graph, self._facts):
-            if found.is_operator and self._policy.matmul != "library":
-                try:
-                    calls.append(self._attention_call(f"{CALL_PREFIX}{len(calls)}", found, kinds))
-                    del skipped[found.nodes[0]]
-                except Error as objection:
-                    skipped[found.nodes[0]] = str(objection)
+        makers = list(map(self._without_products, self._cases))
+        operators = OperatorCalls(makers, self._policy, self._evidence, self._site, kinds)
+        for node, outcome in operators.of(self._graph, self._facts):
+            if isinstance(outcome, str):
+                skipped[node] = outcome
+            else:
+                calls.append(replace(outcome, name=f"{CALL_PREFIX}{len(calls)}"))
+                del skipped[node]
         gains = {
             str(n.name): gain for n in skipped if (gain := self._gains.get(str(n.name), 0)) > 0
         }
@@ -297,22 +290,6 @@ class Planner:
             if ranges.long_softmaxes(site) and ranges.varying_sizes(site):
                 return self._library_branch(site, facts)
         return None
-
-    def _attention_call(self, name: str, found: Attention, kinds: set[str]) -> Call:
-        """Made for the first typical size at which our kernels win. Else `Unsupported`."""
-        if reason := self._evidence.rejections.nodes.get(str(found.nodes[0].name)):
-            raise Unsupported(reason)
-        is_forced, known = self._policy.matmul == "own", self._attention_ranges
-        for case in self._cases:
-            plan = AttentionCall(found, self._without_products(case), self._site)
-            if plan.kind not in known:
-                known[plan.kind] = None if is_forced else plan.winning_ranges(self._policy.targets)
-            if is_forced or known[plan.kind] is not None:
-                if len(kinds | {plan.kind}) > MAX_FUNCTIONS:
-                    raise Unsupported(_TOO_MANY)
-                kinds.add(plan.kind)
-                return plan.call(name, known[plan.kind])
-        raise Unsupported(_STAYS_FOLDED)
 
     # ---- Times ----
 
