@@ -15,8 +15,6 @@ from onnxweave.planner.policy import SLACK, Rejections
 from onnxweave.report.result import Result
 from onnxweave.wording import shapes_text
 
-_BATCHES = (1, 8, 64, 512, 4096, 65536)
-_LENGTHS = (None, 1, 512, 4095)
 _LONGEST_US = 100_000  # No larger batch is tried once the original takes this long.
 _LEAST_LOSS_US = 0.5  # At a size that is not typical. It is about a third of a launch.
 
@@ -42,9 +40,9 @@ def slowing_parts(result: Result, inputs: Inputs) -> Rejections:
 
 def _cases(result: Result, inputs: Inputs) -> Iterator[Shapes]:
     yield from (seen := list(inputs.cases))
-    for length in _LENGTHS:
-        for batch in _BATCHES:
-            if (shapes := inputs.resized(batch, length)) not in seen:
+    for growing in inputs.far_cases():
+        for shapes in growing:
+            if shapes not in seen:
                 seen.append(shapes)
                 yield shapes
                 if (

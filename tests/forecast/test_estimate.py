@@ -96,7 +96,7 @@ def test_a_wrong_option_is_named(options, message):
 def test_a_model_that_cannot_run_is_refused(body, tmp_path):
     weights = {"i": np.ones(4, np.int64), "w": np.ones((3, 3), np.float32)}
     model = parse(f"g (float[4] x) => (float[4] y) {{ {body} }}", **weights)
-    with pytest.raises(onnxweave.InvalidInput, match="ONNX Runtime refuses the model"):
+    with pytest.raises(onnxweave.InvalidInput, match=r"ONNX Runtime refuses the|is malformed"):
         onnxweave.estimate(save(model, tmp_path))
 
 

@@ -11,9 +11,11 @@ import onnx_ir as ir
 
 from onnxweave.cost.gpus import Target
 from onnxweave.forecast.timeline import Forecast, Step
+from onnxweave.model import protos
 from onnxweave.model.input_shapes import Shapes, resolve_inputs
 from onnxweave.model.load import load
-from onnxweave.model.workspace import temporary_workspace
+from onnxweave.model.normalise import normalise
+from onnxweave.model.workspace import Workspace, temporary_workspace
 from onnxweave.options import Options
 
 _MOST_NAMES = 3  # In a note.
@@ -53,7 +55,7 @@ def estimate(model: str | os.PathLike[str], **options: Any) -> Estimate:
     target = chosen.targets[0]
     with temporary_workspace() as workspace:
         proto = load(Path(model), workspace, hollow=True).proto
-        sizes = resolve_inputs(_inputs_only(proto), chosen).cases
+        sizes = resolve_inputs(_with_tensors_only(proto, workspace), chosen).cases
         forecast = Forecast(proto, sizes[0], workspace)
         cases = [_case(forecast, shapes, target) for shapes in sizes]
     on_cpu = [launch["nodes"][-1] for launch in cases[0]["launches"] if launch["on_cpu"]]
@@ -72,12 +74,16 @@ def estimate(model: str | os.PathLike[str], **options: Any) -> Estimate:
     }
 
 
-def _inputs_only(model: onnx.ModelProto) -> ir.Graph:
-    """Those that are tensors, and have no default."""
-    defaults = {tensor.name for tensor in model.graph.initializer}
-    tensors = (value for value in model.graph.input if value.type.HasField("tensor_type"))
-    fed = [value for value in tensors if value.name not in defaults]
-    return ir.serde.deserialize_graph(onnx.GraphProto(input=fed))
+def _with_tensors_only(model: onnx.ModelProto, workspace: Workspace) -> ir.Graph:
+    """Other inputs have no size to choose, and onnx-ir cannot read the type of a map."""
+    for part in protos.all_graphs(model := protos.copy(model)):
+        for described in (*part.input, *part.output, *part.value_info):
+            if not described.type.HasField("tensor_type"):
+                described.ClearField("type")
+    graph = normalise(model, workspace).graph
+    for value in [value for value in graph.inputs if not isinstance(value.type, ir.TensorType)]:
+        graph.inputs.remove(value)
+    return graph
 
 
 def _case(forecast: Forecast, shapes: Shapes, target: Target) -> Case:

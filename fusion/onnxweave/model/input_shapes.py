@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,16 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxweave.errors import InvalidInput, Unsupported
+from onnxweave.model.decoder import Axis, Decoder, Step
+from onnxweave.model.find_decoder import find_decoder
 from onnxweave.options import Options
 
 Shapes = dict[str, tuple[int, ...]]
 
 _DEFAULT_BATCH = 1
 _DEFAULT_SIZE = 128
+_FAR_BATCHES = (1, 8, 64, 512, 4096, 65536)
+_FAR_LENGTHS = (None, 1, 512, 4095)
 _MOST_ELEMENTS = 2**31  # In one input: the model is run at this size, several times over.
 
 
@@ -32,6 +36,7 @@ class Inputs:
     cases: tuple[Shapes, ...]  # The typical shapes. The first leads.
     given: Mapping[str, NDArray[Any]]
     static: bool  # Whether these are the only shapes that the result must take.
+    decoder: Decoder | None = None
 
     @property
     def shapes(self) -> Shapes:
@@ -45,7 +50,31 @@ class Inputs:
                     " give a smaller size"
                 )
 
-    def resized(self, batch: int, length: int | None) -> Shapes:
+    def far_cases(self) -> Iterator[list[Shapes]]:
+        """Sizes that are far from the typical ones, in lists with a growing batch."""
+        if self.decoder:
+            for steps in self.decoder.far_steps(_FAR_BATCHES):
+                yield [shapes for step in steps if (shapes := self.at_step(step))]
+        else:
+            yield from ([self._resized(b, n) for b in _FAR_BATCHES] for n in _FAR_LENGTHS)
+
+    def at_step(self, step: Step) -> Shapes | None:
+        """Those of a decoder. None if it cannot take that step, or its sizes are fixed."""
+        if not (self.decoder and self.decoder.takes(step)):
+            return None
+        sizes = self.decoder.sizes(step)
+        shapes = {name: list(shape) for name, shape in self.shapes.items()}
+        for value in self.values:
+            for axis, dim in enumerate(value.shape or ()):
+                place, old = (str(value.name), axis), shapes[str(value.name)][axis]
+                if isinstance(self.decoder.roles.get(place, 0), int) or sizes[place] == old:
+                    continue
+                if self.static or not is_dynamic(dim):
+                    return None
+                shapes[str(value.name)][axis] = sizes[place]
+        return {name: tuple(shape) for name, shape in shapes.items()}
+
+    def _resized(self, batch: int, length: int | None) -> Shapes:
         """Unequal lengths grow by one whole factor, so that sums still hold. None keeps them.
 
         A dynamic first axis is the batch, unless its name is also that of a later axis.
@@ -93,16 +122,32 @@ def resolve_inputs(graph: ir.Graph, options: Options) -> Inputs:
             **{k: n for k, n in zip(_labels(declared[name]), shape, strict=False) if k},
             **first,
         }
-    cases = [_case(values, fixed, first)]
-    for dims in others:
-        if (case := _case(values, _resized(fixed, declared, dims), {**first, **dims})) not in cases:
-            cases.append(case)
-    return Inputs(values, tuple(cases), given, options.static)
+    decoder, cases = find_decoder(graph, values), list[Shapes]()
+    asked = [(fixed, first), *((_resized(fixed, declared, d), {**first, **d}) for d in others)]
+    for shapes, dims in asked:
+        cases += (case for case in _cases(values, shapes, dims, decoder) if case not in cases)
+    return Inputs(
+        values, tuple(cases[: 1 if options.static else None]), given, options.static, decoder
+    )
 
 
-def _case(values: Sequence[ir.Value], fixed: Shapes, dims: Mapping[str, int]) -> Shapes:
-    known = dict(dims)
-    return {str(v.name): fixed[v.name] if v.name in fixed else _typical(v, known) for v in values}
+def _cases(
+    values: Sequence[ir.Value], fixed: Shapes, dims: Mapping[str, int], decoder: Decoder | None
+) -> Iterator[Shapes]:
+    """A decoder has several, unless its lengths are given."""
+    given = {
+        (str(value.name), axis): dim if isinstance(dim, int) else dims[label]
+        for value in values
+        for axis, (dim, label) in enumerate(zip(value.shape or (), _labels(value), strict=True))
+        if label in dims or not is_dynamic(dim)
+    }
+    given |= {(name, axis): n for name, shape in fixed.items() for axis, n in enumerate(shape)}
+    for found in map(decoder.sizes, decoder.typical_steps(given)) if decoder else [{}]:
+        known, sizes = dict(dims), {**found, **given}
+        yield {
+            str(v.name): fixed[v.name] if v.name in fixed else _typical(v, known, sizes)
+            for v in values
+        }
 
 
 def _resized(fixed: Shapes, declared: Mapping[str, ir.Value], dims: Mapping[str, int]) -> Shapes:
@@ -125,7 +170,7 @@ def _as_sum(label: str) -> list[str]:
     return re.split(r"\s*\+\s*", label) if re.fullmatch(r"\w+(\s*\+\s*\w+)+", label) else []
 
 
-def _typical(value: ir.Value, dims: dict[str, int]) -> tuple[int, ...]:
+def _typical(value: ir.Value, dims: dict[str, int], sizes: Mapping[Axis, int]) -> tuple[int, ...]:
     if not isinstance(value.type, ir.TensorType):
         raise Unsupported(f"input {value.name!r} is not a tensor, so the model cannot be verified")
     if value.shape is None:
@@ -133,10 +178,10 @@ def _typical(value: ir.Value, dims: dict[str, int]) -> tuple[int, ...]:
             f"input {value.name!r} has no declared rank: give its shape with --shape"
         )
     shape = []
-    for axis, (dim, label) in enumerate(zip(value.shape, _labels(value), strict=True)):
+    for axis, label in enumerate(_labels(value)):
         default = _DEFAULT_BATCH if axis == 0 and len(value.shape) > 1 else _DEFAULT_SIZE
-        if isinstance(dim, int) and dim >= 0:
-            shape.append(dim)
+        if (size := sizes.get((str(value.name), axis))) is not None:
+            shape.append(size)
         elif label not in dims and (words := _as_sum(label)):
             shape.append(sum(int(w) if w.isdigit() else dims.setdefault(w, default) for w in words))
         else:

@@ -148,7 +148,9 @@ class Sampler:
         base = self.samples[0].feeds
         if not self._inputs.given:
             base = next(filter(search.shows, generated.short_samples(self._inputs)), base)
-        unchecked = search.vary(base, fixed=[tensor.name for tensor in overridable(self.model)])
+        fixed = [tensor.name for tensor in overridable(self.model)]
+        fixed += self._inputs.decoder.contents if self._inputs.decoder else ()
+        unchecked = search.vary(base, fixed)
         search.seek("sizes that reach a test", lambda: self._at_tested_sizes(search))
         defaults, left = {}, _MOST_OVERRIDDEN_BYTES
         for tensor in sorted(overridable(self.model), key=data_bytes):

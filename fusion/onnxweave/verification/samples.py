@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxweave.model.decoder import Content, Step
 from onnxweave.model.input_shapes import Inputs, Shapes, is_dynamic
 
 Feeds = dict[str, NDArray[Any]]
@@ -30,11 +32,18 @@ def typical_samples(inputs: Inputs) -> Iterator[Feeds]:
     """Candidates, best first: a model may refuse values that it was not made for."""
     yield {**_generate(inputs, inputs.shapes, seed=0), **inputs.given}
     plain = {str(v.name): _ones(v, inputs.shapes[str(v.name)]) for v in inputs.values}
-    yield {**plain, **inputs.given}
+    yield {**plain, **_of_step(inputs, inputs.shapes), **inputs.given}
 
 
 def other_samples(inputs: Inputs) -> Iterator[Feeds]:
     """Candidates at other sizes, and last at the same size with other values."""
+    if inputs.decoder:
+        typical = inputs.decoder.step_of(inputs.shapes)
+        odd_new, odd_cached = (n and n * 3 // 5 | 1 for n in (typical.new, typical.cached))
+        steps = [Step(typical.batch + more, odd_new, odd_cached, None) for more in (2, 0)]
+        yield from _at_steps(inputs, [*steps, replace(typical, batch=typical.batch + 2)])
+        yield _resized(inputs, {})
+        return
     lengths, batches = _lengths_and_batches(inputs)
     shortest = min(lengths.values(), default=0)
     odd, halved = (
@@ -49,12 +58,21 @@ def other_samples(inputs: Inputs) -> Iterator[Feeds]:
 def short_samples(inputs: Inputs) -> Iterator[Feeds]:
     """Candidates that are quick to run many times."""
     lengths, batches = _lengths_and_batches(inputs)
-    if min(lengths.values(), default=0) > _SHORT:
+    if inputs.decoder:
+        typical = inputs.decoder.step_of(inputs.shapes)
+        new, cached = min(typical.new, _SHORT), min(typical.cached, _SHORT)
+        yield from _at_steps(inputs, [Step(2, new, cached, spare=2)])
+    elif min(lengths.values(), default=0) > _SHORT:
         yield _resized(inputs, {**batches, **_cut(lengths, _SHORT)})
 
 
 def sized_samples(inputs: Inputs, sizes: Iterable[int]) -> Iterator[Feeds]:
     """With each of `sizes` for the axes that are equal at the typical sizes, and for each alone."""
+    if inputs.decoder:
+        lengths = [size for size in sizes if size <= _LONGEST_RESIZED]
+        tokens, prompts = ([Step(1, 1, n - 1) for n in lengths], [Step(1, n, 0) for n in lengths])
+        yield from _at_steps(inputs, [*tokens, *(s for s in prompts if s.new <= _SHORT)])
+        return
     free = _free_axes(inputs)
     alike = [[place for place in free if free[place] == size] for size in sorted({*free.values()})]
     alone = [[place] for place in free if [place] not in alike]
@@ -62,6 +80,10 @@ def sized_samples(inputs: Inputs, sizes: Iterable[int]) -> Iterator[Feeds]:
         shapes = _shapes(inputs, dict.fromkeys(places, size))
         if sum(map(math.prod, shapes.values())) <= _MOST_RESIZED and size <= _LONGEST_RESIZED:
             yield _generate(inputs, shapes, seed=1)
+
+
+def _at_steps(inputs: Inputs, steps: Iterable[Step]) -> Iterator[Feeds]:
+    return (_generate(inputs, shapes, seed=1) for shapes in map(inputs.at_step, steps) if shapes)
 
 
 def _free_axes(inputs: Inputs) -> dict[_Axis, int]:
@@ -113,7 +135,29 @@ def random_array(
 
 def _generate(inputs: Inputs, shapes: Shapes, seed: int) -> Feeds:
     rng = np.random.default_rng(seed)
-    return {str(value.name): _values_for(value, shapes, rng) for value in inputs.values}
+    drawn = {str(value.name): _values_for(value, shapes, rng) for value in inputs.values}
+    return {**drawn, **_of_step(inputs, shapes)}
+
+
+def _of_step(inputs: Inputs, shapes: Shapes) -> Feeds:
+    """A decoder's lengths and positions. For a token, each row of a batch has fewer cached."""
+    if not (decoder := inputs.decoder):
+        return {}
+    step = decoder.step_of(shapes)
+    shares = np.linspace(1, 0.1, step.batch) if step.new == 1 else np.ones(step.batch)
+    cached = (step.cached * shares[:, None]).astype(np.int64)
+    values: Mapping[Content, Any] = {
+        "count": np.arange(step.total) < cached + step.new,
+        "positions": cached + np.arange(step.new),
+        "last position": cached + step.new - 1,
+        "total": step.total,
+        "has past": step.cached > 0,
+    }
+    return {
+        name: np.resize(values[content], shapes[name]).astype(value.dtype.numpy())
+        for value in inputs.values
+        if value.dtype and (content := decoder.contents.get(name := str(value.name)))
+    }
 
 
 def _ones(value: ir.Value, shape: tuple[int, ...]) -> NDArray[Any]:
