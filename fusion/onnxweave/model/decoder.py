@@ -55,7 +55,7 @@ class Decoder:
         steps, limit = [], self.limit or 2**31
         for new, cached in (*((1, cached) for cached in _CACHED), (min(_PROMPT, limit), 0)):
             if "new" in sizes:
-                new, cached = sizes["new"], cached if sizes["new"] == 1 else 0
+                new, cached = sizes["new"], (cached or _CACHED[0]) if sizes["new"] == 1 else 0
             elif past is not None or total is not None:
                 new = 1 if past != 0 else total or min(_PROMPT, limit)
             if total is not None:

@@ -198,11 +198,20 @@ def _table_rows(value: ir.Value, depth: int = 4) -> int | None:
     """The size of the smallest table that `value` indexes."""
     sizes = []
     for node, position in value.uses():
-        table = node.inputs[0]
-        if node.op_type.startswith("Gather") and position == 1 and table and table.shape:
-            axis = node.attributes.get_int("axis", 0) or 0
-            size = table.shape[axis] if -len(table.shape) <= axis < len(table.shape) else None
-            sizes.append(size if isinstance(size, int) else None)
+        if node.op_type == "GatherBlockQuantized" and position == 1:  # Its scales have the rows.
+            sizes.append(_extent(node.inputs[2], node.attributes.get_int("gather_axis", 0)))
+        elif node.op_type.startswith("Gather") and position == 1:
+            sizes.append(_extent(node.inputs[0], node.attributes.get_int("axis", 0)))
         elif node.op_type in _PASSES_INDICES_ON and position == 0 and depth:
             sizes.append(_table_rows(node.outputs[0], depth - 1))
     return min(filter(None, sizes), default=None)
+
+
+def _extent(table: ir.Value | None, axis: int) -> int | None:
+    """A tied embedding is the last product's weights, transposed."""
+    if table and table.shape is None and (node := table.producer()) and node.op_type == "Transpose":
+        order = node.attributes.get_ints("perm")
+        return _extent(node.inputs[0], order[axis] if order and axis < len(order) else -1 - axis)
+    shape = table.shape if table and table.shape else ()
+    size = shape[axis] if -len(shape) <= axis < len(shape) else None
+    return size if isinstance(size, int) else None
