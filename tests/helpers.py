@@ -1,5 +1,6 @@
 """Fuses a model and compares it with the original, without the product's own verification."""
 
+import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -129,6 +130,21 @@ def fuse(model, folder, **options):
     assert not faults, faults[0]
     assert report["verification"]["passed"]
     return Fused(original, output, report)
+
+
+def write_folder(folder, model, name="model.onnx", **decoder):
+    """As onnxruntime-genai's builder fills one, around any model."""
+    (folder / name).parent.mkdir(parents=True)
+    onnx.save(model, folder / name, save_as_external_data=True, location="weights.bin")
+    config = {"model": {"decoder": {"filename": name, **decoder}}, "search": {"note": "é 1e-5"}}
+    (folder / "genai_config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text('{"a": 1}')
+    return folder
+
+
+def files_in(folder):
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in found}
 
 
 def planned(model, folder, **options):

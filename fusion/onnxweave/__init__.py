@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from onnxweave.emulator import emulate
     from onnxweave.forecast.estimate import estimate
     from onnxweave.kernel import Kernel
+    from onnxweave.model.folder import ModelFolder, check_outputs
     from onnxweave.model.load import check_model
-    from onnxweave.model.save import check_outputs
     from onnxweave.options import Options
     from onnxweave.pipeline import analyze, optimize
     from onnxweave.progress import Progress
@@ -26,6 +26,7 @@ __all__ = [
     "Error",
     "InvalidInput",
     "Kernel",
+    "ModelFolder",
     "Options",
     "Progress",
     "Unsupported",
@@ -49,12 +50,13 @@ __all__ = [
 # Imported on first use: ONNX Runtime, LLVM and NVRTC together take seconds to load.
 _HOMES = {
     "Kernel": "kernel",
+    "ModelFolder": "model.folder",
     "Options": "options",
     "Progress": "progress",
     "analyze": "pipeline",
     "bench": "comparison",
     "check_model": "model.load",
-    "check_outputs": "model.save",
+    "check_outputs": "model.folder",
     "emulate": "emulator",
     "estimate": "forecast.estimate",
     "gpu_obstacle": "cuda.driver",

@@ -12,6 +12,8 @@ from typing import Any
 from onnxweave.errors import Error, InvalidInput
 from onnxweave.supervisor import temporary_folder
 
+STAGING = ".onnxweave-"  # The start of the name of a folder that is being written.
+
 
 def check_writable(
     path: Path, needed: Iterable[Path], kind: str, is_of_kind: Callable[[Path], bool]
@@ -63,7 +65,7 @@ def staging(path: Path, obsolete: Iterable[Path] = ()) -> Iterator[Path]:
     The `obsolete` files go at that moment too.
     """
     try:
-        with temporary_folder(".onnxweave-", path.parent) as folder:
+        with temporary_folder(STAGING, path.parent) as folder:
             (new := folder / "new").mkdir()
             yield new
             # Freeing a large file is slow, so it waits until the new ones belong together.

@@ -18,15 +18,17 @@ from onnxweave.dump import Dump
 from onnxweave.errors import Error
 from onnxweave.forecast.step import microseconds
 from onnxweave.forecast.timeline import Forecast
+from onnxweave.genai import model_file
 from onnxweave.guard import slowing_parts
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer, ModelTiming
 from onnxweave.measure.tuner import Tuner
 from onnxweave.model import protos
+from onnxweave.model.folder import ModelFolder, check_outputs, fused_folder
 from onnxweave.model.input_shapes import Inputs, resolve_inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
-from onnxweave.model.save import FilePath, check_outputs, save
+from onnxweave.model.save import FilePath, save
 from onnxweave.model.workspace import Workspace, data_bytes, temporary_workspace
 from onnxweave.options import Options
 from onnxweave.passes.run import SIMPLIFY, Prepared, run_passes
@@ -76,6 +78,10 @@ def optimize(
     """Writes the fused form of `model` to `output`, once it is verified. See `Options`."""
     chosen, target = Options.from_keywords(options), Path(output)
     others = [Database(chosen.tuning_db).path, *map(Path, filter(None, [chosen.inputs]))]
+    if folder := ModelFolder.given(model, output):
+        with fused_folder(folder, target, [*others, *filter(None, [chosen.dump])]) as place:
+            return optimize(folder.model, place, progress=progress, **options)
+    model = model_file(Path(model))
     with temporary_workspace() as workspace, Measurer(chosen, workspace) as measurer:
         stage = Stages([s for s in SHARES if measurer.tuner or s not in _ON_A_GPU], progress)
         with stage("load"):

@@ -100,6 +100,8 @@ struct OrtCustomOp {
   X(215, void, ReleaseOp, OrtOp*)                                                              \
   X(230, OrtStatus*, KernelInfo_GetInputCount, const OrtKernelInfo*, size_t*)                  \
   X(231, OrtStatus*, KernelInfo_GetOutputCount, const OrtKernelInfo*, size_t*)                 \
+  X(238, OrtStatus*, GetSessionConfigEntry, const OrtSessionOptions*, const char* key, char*,  \
+    size_t*)                                                                                   \
   X(245, OrtStatus*, KernelInfo_GetLogger, const OrtKernelInfo*, const OrtLogger**)            \
   X(247, OrtStatus*, Logger_LogMessage, const OrtLogger*, int level, const char* message,      \
     const char* file, int line, const char* function)                                          \

@@ -1,8 +1,11 @@
 // Gives ORT the operators onnxweave::Fused_N, for both providers.
 
+#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <string.h>
 
+#include "driver.h"
 #include "fused_op.h"
 #include "tensors.h"
 
@@ -114,6 +117,28 @@ static OrtStatus* refuse_old_ort(const OrtApiBase* base) {
   return ((OrtStatus * (*)(int, const char*)) base->GetApi(1)[0])(ORT_FAIL, text);
 }
 
+// Empty if the options have no such entry.
+static void read_setting(const OrtSessionOptions* options, const char* key, char text[PATH_MAX]) {
+  size_t size = PATH_MAX;
+  text[0] = '\0';
+  ort_ignore(ort.GetSessionConfigEntry(options, key, text, &size));
+}
+
+// A folder's config names the library on every machine, also on one that cannot use it.
+static bool stands_aside(const OrtSessionOptions* options) {
+  char optional[PATH_MAX], named_driver[PATH_MAX];
+  Driver driver;
+  Error ignored;
+  read_setting(options, "onnxweave.optional", optional);
+  read_setting(options, "onnxweave.driver", named_driver);
+  if (strcmp(optional, "1") != 0 || *named_driver || driver_open(&driver, NULL, &ignored)) {
+    return false;
+  }
+  // ORT offers no logger before there is a session.
+  fputs("onnxweave: no usable CUDA driver, so the model runs its original operators\n", stderr);
+  return true;
+}
+
 __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
                                                                     const OrtApiBase* base) {
   const OrtSlot* table = base->GetApi(ORT_API_VERSION);
@@ -126,5 +151,5 @@ __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(OrtSessionOp
     status = create_domain();
   }
   pthread_mutex_unlock(&lock);
-  return status ? status : ort.AddCustomOpDomain(options, domain);
+  return status || stands_aside(options) ? status : ort.AddCustomOpDomain(options, domain);
 }

@@ -77,6 +77,24 @@ def test_library_that_is_no_driver_is_refused(model):
         ort.InferenceSession(model, options, [sessions.CPU_PROVIDER])
 
 
+@without_gpu
+def test_an_optional_library_leaves_the_operators_to_a_machine_with_no_driver(model, capfd):
+    def opened(**settings):
+        options = ort.SessionOptions()
+        for name, value in settings.items():
+            options.add_session_config_entry(f"onnxweave.{name}", value)
+        options.register_custom_ops_library(str(onnxweave.runtime_library()))
+        return ort.InferenceSession(model, options, [sessions.CPU_PROVIDER])
+
+    assert ran_kernels(opened(optional="1", driver=str(driver_library())))
+    assert "original operators" not in capfd.readouterr().err
+    assert not ran_kernels(opened(optional="1"))
+    assert "runs its original operators" in capfd.readouterr().err
+    for settings in ({"optional": "0"}, {"optional": "1", "driver": "none.so"}):
+        with pytest.raises(Exception, match="no usable CUDA driver"):
+            opened(**settings)
+
+
 def test_options_can_be_used_again_for_the_same_device_only(model):
     options = ort.SessionOptions()
     for _ in range(2):

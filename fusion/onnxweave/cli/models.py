@@ -20,7 +20,7 @@ from onnxweave.report.terminal import print_bench, print_report, print_verificat
 
 app = typer.Typer()
 
-Model = Annotated[Path, typer.Argument(help="An ONNX model.")]
+Model = Annotated[Path, typer.Argument(help="An ONNX model, or its folder for onnxruntime-genai.")]
 Dim = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=N[,N...]", help="Typical sizes. The model stays dynamic."),
@@ -96,7 +96,8 @@ def optimize(
     if report:
         write_text(report, json.dumps(result, indent=1) + "\n")
     print_report(result, console())
-    console().print(printable(f"Wrote {output}. Run it with onnxweave.session({str(output)!r})."))
+    opener = "onnxruntime_genai.Model" if output.is_dir() else "onnxweave.session"
+    console().print(printable(f"Wrote {output}. Run it with {opener}({str(output)!r})."))
 
 
 @app.command()

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo
 
 from onnxweave.errors import InvalidInput, Unsupported
+from onnxweave.genai import model_file
 from onnxweave.model import protos
 from onnxweave.model.workspace import Workspace, data_bytes, external_path
 
@@ -46,7 +47,7 @@ def check_model(
     path: str | os.PathLike[str], *, max_nodes: int | None = None, max_depth: int | None = None
 ) -> None:
     """A quick look at a model file and its external data. Raises if it cannot be optimised."""
-    proto = _read(Path(path)).proto
+    proto = _read(path := model_file(Path(path))).proto
     if max_nodes is not None and (count := sum(1 for _ in protos.all_nodes(proto))) > max_nodes:
         raise InvalidInput(f"{path} has {count} nodes, over the limit of {max_nodes}")
     depth = max(_depth(nodes) for nodes in (proto.graph.node, *(f.node for f in proto.functions)))
@@ -56,7 +57,7 @@ def check_model(
 
 def load(path: Path, workspace: Workspace, hollow: bool = False) -> Loaded:
     """With `hollow`, large weights are not copied, and become zeros."""
-    loaded = _read(path)
+    loaded = _read(path := model_file(path))
     with _naming_damage(path):
         if hollow:
             workspace.hollow_weights(loaded.proto)

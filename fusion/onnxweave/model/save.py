@@ -29,25 +29,27 @@ FilePath = str | os.PathLike[str]
 _MARK = "written_by", "onnxweave"  # In the graph's metadata: a result may have no fused call.
 
 
-def check_outputs(
-    model: FilePath,
-    output: FilePath,
-    *,
-    report: FilePath | None = None,
-    others: Iterable[FilePath] = (),
-) -> None:
-    """Raises if the fused form of `model`, or its report, would replace a file that it must not.
+def check_model_output(model: Path, output: Path, others: list[Path]) -> list[Path]:
+    """Raises if a file is in the way. Returns the files that the job reads or writes."""
+    source = _model_in(model)
+    weights = _data_files(source, model) if source else set()
+    needed = [model, *weights, *others]
+    _check_model_files(output, needed, external=bool(weights) or source is None)
+    return [*needed, output, _data_path(output)]
 
-    That is `model` and its weights, the `others` that the job reads, and any file that is neither
-    empty nor an earlier result.
-    """
-    source, target = _model_in(Path(model)), Path(output)
-    weights = _data_files(source, Path(model)) if source else set()
-    needed = [Path(model), *weights, *map(Path, others)]
-    _check_model_files(target, needed, external=bool(weights) or source is None)
-    if report is not None:
-        taken = [*needed, target, _data_path(target)]
-        check_writable(Path(report), taken, "one of onnxweave's reports", _is_report)
+
+def check_report(report: Path, taken: list[Path]) -> None:
+    check_writable(report, taken, "one of onnxweave's reports", _is_report)
+
+
+def weights_of(path: Path) -> set[Path]:
+    """The files of its external data. What is no model has none."""
+    model = _model_in(path)
+    return _data_files(model, path) if model else set()
+
+
+def is_result(path: Path) -> bool:
+    return is_ours(_model_in(path))
 
 
 def save(
@@ -76,7 +78,7 @@ def _data_path(model: Path) -> Path:
 
 
 def _check_model_files(path: Path, needed: list[Path], external: bool) -> None:
-    check_writable(path, needed, "a model that onnxweave wrote", lambda p: is_ours(_model_in(p)))
+    check_writable(path, needed, "a model that onnxweave wrote", is_result)
     if external:
         kind = f"the weights of an earlier {path.name} and of no other model"
         check_writable(_data_path(path), needed, kind, lambda data: _belongs_only_to(data, path))
@@ -100,8 +102,7 @@ def _reads(path: Path, data: Path) -> bool:
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as text:
                 if text[:1] != b"\x08" or text.find(os.fsencode(data.name)) < 0:
                     return False
-            if model := _model_in(path):
-                return any(is_same_file(data, own) for own in _data_files(model, path))
+            return any(is_same_file(data, own) for own in weights_of(path))
     return False
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from onnxweave.cuda.libraries import load_libraries
 from onnxweave.errors import Error
+from onnxweave.genai import LIBRARY
 
 
 def runtime_library() -> Path:
@@ -17,7 +18,7 @@ def runtime_library() -> Path:
 
 
 def library_path() -> Path:
-    library = resources.files("onnxweave") / "lib" / "libonnxweave_runtime.so"
+    library = resources.files("onnxweave") / "lib" / LIBRARY
     if not library.is_file():
         raise Error("onnxweave's runtime library was not built: install the package with pip")
     return Path(str(library))

@@ -15,6 +15,7 @@ from weakref import WeakSet
 from onnxweave.cuda.driver import SYSTEM_DRIVER, gpu_obstacle, local_gpu
 from onnxweave.cuda.libraries import CUDNN, LINKED, load_libraries, opens
 from onnxweave.errors import Error, InvalidInput, Unsupported
+from onnxweave.genai import model_file
 from onnxweave.runtime.flags import Card, Flag
 from onnxweave.runtime.library import library_path
 from onnxweave.runtime.ort import ort
@@ -55,7 +56,7 @@ def session(
     share: float | None = None,
     sms: int | None = None,
 ) -> ort.InferenceSession:
-    """An ONNX Runtime session for a fused model, given as a path or as bytes.
+    """An ONNX Runtime session for a fused model, given as a file, a folder or bytes.
 
     `cuda` runs the fused kernels on the GPU, `emulator` runs them in the emulator, and `cpu` runs
     the operators that they replaced. `auto` is `cuda` if that is usable, and otherwise `cpu` with a
@@ -215,7 +216,7 @@ def _open(
     provider: _Provider,
     kind: type[ort.InferenceSession] | None = None,
 ) -> ort.InferenceSession:
-    source = model if isinstance(model, bytes) else os.fspath(model)
+    source = model if isinstance(model, bytes) else str(model_file(Path(model)))
     if isinstance(source, str) and not Path(source).is_file():
         raise InvalidInput(f"there is no model file at {source}")
     if not source:
