@@ -72,7 +72,7 @@ def worker(data_dir: _DataDir = None) -> None:
 
 @_app.command()
 def submit(
-    model: Annotated[Path, typer.Argument(help="An ONNX file, or a zip of its folder.")],
+    model: Annotated[Path, typer.Argument(help="An ONNX file, a decoder's folder, or a zip.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="Where the fused model goes.")],
     url: Annotated[str, typer.Option(envvar="ONNXWEAVE_URL")] = "http://127.0.0.1:8000",
     token: Annotated[str | None, typer.Option(envvar="ONNXWEAVE_TOKEN")] = None,

@@ -72,6 +72,7 @@ class Result(_Record):
     report: File
     summary: str
     launches: dict[str, Any]
+    is_folder: bool = False  # Whether `model` is a zip of a folder for onnxruntime-genai.
 
     @property
     def files(self) -> tuple[File, ...]:

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from onnxweave import InvalidInput
 
 MAX_FILES = 10_000
+GENAI_CONFIG = "genai_config.json"
 
 # File systems allow 255 bytes a name; the rest is room for our suffixes.
 _MAX_PART_BYTES = 230
@@ -37,6 +38,15 @@ def check_distinct(names: Iterable[str]) -> None:
     for path in files:
         if clash := files.intersection(path.parents):
             raise InvalidInput(f"{str(clash.pop())!r} is the name of both a file and a folder")
+
+
+def genai_folder(names: Iterable[str | PurePosixPath]) -> PurePosixPath | None:
+    """Among these files, the folder for onnxruntime-genai, if there is one."""
+    found = sorted(p.parent for p in map(PurePosixPath, names) if p.name == GENAI_CONFIG)
+    if not all(folder.is_relative_to(found[0]) for folder in found):
+        some = ", ".join(repr(str(folder)) for folder in found[:5])
+        raise InvalidInput(f"{len(found)} folders have a {GENAI_CONFIG} ({some}): send one of them")
+    return found[0] if found else None
 
 
 def fused_name(model: str) -> str:

@@ -1,11 +1,14 @@
 """The page of a job that has succeeded."""
 
 import ast
+import zipfile
 from pathlib import Path
 
 from playwright.sync_api import expect
 
 from tests.dashboard.helpers import MARKUP, open_report, open_tab
+from tests.helpers import files_in, write_folder
+from tests.service.helpers import pair_model, submit, wait_for_job, zipped
 
 TABS = ("Groups", "Skipped", "Checks", "Run", "Graph")
 
@@ -118,14 +121,27 @@ def test_the_download_is_the_model_that_the_snippets_open(page, real, job):
     expect(run.get_by_role("group", name="C++")).to_contain_text(job["result"]["filename"])
 
 
+def test_a_folder_is_downloaded_as_a_zip_and_opened_by_genai(page, real, tmp_path):
+    content = zipped(files_in(write_folder(tmp_path / "chat", pair_model())))
+    job = wait_for_job(real, submit(real, content, "chat.zip", arch="sm_90"))
+    page.goto(f"{real.base_url}/#/jobs/{job['id']}")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download folder").click()
+    assert download.value.suggested_filename == "chat.fused.zip"
+    assert "libonnxweave_runtime.so" in zipfile.ZipFile(download.value.path()).namelist()
+    run = open_tab(page, "Run")
+    expect(run).to_contain_text("Unpack chat.fused.zip into a folder named chat.fused.")
+    assert 'Model("chat.fused")' in run.get_by_role("group", name="Python").inner_text()
+
+
 def strings(code):
     return [node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)]
 
 
 def test_a_file_name_cannot_leave_its_quotes_in_a_snippet(page, job):
     stem = 'a");exit()#\\\n1\N{RIGHT-TO-LEFT OVERRIDE}é.fused'
-    zipped = job | {"result": job["result"] | {"filename": f"{stem}.zip"}}
-    page.route(f"**{job['links']['self']}", lambda route: route.fulfill(json=zipped))
+    packed = job | {"result": job["result"] | {"filename": f"{stem}.zip"}}
+    page.route(f"**{job['links']['self']}", lambda route: route.fulfill(json=packed))
     page.goto(job["page"])
 
     run = open_tab(page, "Run")

@@ -1,5 +1,8 @@
+import sys
+
 import pytest
 
+from onnxweave_service import cli
 from tests.service import cluster_servers
 from tests.service.helpers import job_files, running_service, wait_until
 
@@ -50,6 +53,22 @@ def nothing_is_left(standin):
     yield
     assert not standin.get("/jobs").json()["jobs"]
     wait_until(lambda: not job_files(standin.data_dir), what="the upload's files to go")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """`onnxweave-service submit`. Returns the exit status and what was printed."""
+
+    def run(url, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(
+            sys, "argv", ["onnxweave-service", "submit", f"--url={url}", *arguments]
+        )
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code, capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,6 @@ import onnx
 import pytest
 
 import onnxweave
-from onnxweave_service import cli
 from onnxweave_service.client.connection import Connection
 from onnxweave_service.client.files import gather
 from tests.service.helpers import (
@@ -31,22 +30,6 @@ from tests.service.helpers import (
     with_external_data,
     zipped,
 )
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """Returns the exit status and what was printed."""
-
-    def run(url, *arguments):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(
-            sys, "argv", ["onnxweave-service", "submit", f"--url={url}", *arguments]
-        )
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        return ending.value.code, capsys.readouterr()
-
-    return run
 
 
 def test_a_model_goes_with_its_data_and_comes_back_ready_to_run_again_and_again(
@@ -88,7 +71,7 @@ def test_a_model_goes_with_its_data_and_comes_back_ready_to_run_again_and_again(
         ({"signal": signal.SIGSEGV}, ["m.onnx", "-o", "o"], 1, "crashed"),
         ({}, ["m.onnx", "-o", "o", "--dim", "rows"], 2, "NAME=N"),
         ({}, ["none.onnx", "-o", "o"], 2, "none.onnx: No such file"),
-        ({}, [".", "-o", "o"], 2, "is a folder"),
+        ({}, [".", "-o", "o"], 2, "is a folder with no genai_config.json"),
         ({}, ["m.onnx", "-o", "./m.onnx"], 2, "an input"),
         ({}, ["m.onnx", "-o", "none/o"], 2, "there is no folder none"),
     ],
@@ -197,7 +180,7 @@ def test_a_wait_for_a_full_queue_is_explained_and_then_ends(standin, tmp_path):
         standin.delete(f"/jobs/{waiting[0]}").raise_for_status()
 
     with contextlib.closing(Connection(str(standin.base_url), None, make_room)) as service:
-        job = service.submit(gather(tmp_path / "m.onnx", None), [], lambda *_: None)
+        job = service.submit(gather(tmp_path / "m.onnx"), [], lambda *_: None)
     assert len(told) == 1 and "the queue is at its limit" in told[0]
     assert wait_for_job(standin, job["id"])["status"] == "succeeded"
 

@@ -27,6 +27,7 @@ class Outcome(BaseModel):
     filename: str = Field(examples=["model.fused.onnx"])
     size: int
     sha256: str | None
+    is_folder: bool
 
 
 class Envelope(BaseModel):
@@ -66,6 +67,7 @@ def envelope(job: Job, settings: Settings) -> Envelope:
             filename=result.model.name,
             size=result.model.size,
             sha256=result.model.sha256,
+            is_folder=result.is_folder,
         )
     if job.finished_at and settings.job_ttl_seconds:
         expires_at = job.finished_at + timedelta(seconds=settings.job_ttl_seconds)

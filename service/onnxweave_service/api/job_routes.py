@@ -131,7 +131,7 @@ _REPORT = _download_responses({"application/json": {}})
 @router.head("/jobs/{job_id}/model", include_in_schema=False)
 @router.get("/jobs/{job_id}/model", response_class=StreamingResponse, responses=_MODEL)
 async def get_model(request: Request, job: TheJob, service: TheService) -> Response:
-    """The fused model: one `.onnx`, or a zip when it needs external data. Takes `Range`."""
+    """The fused model: one `.onnx`, or a zip of it with its other files. Takes `Range`."""
     model = _result(job).model
     media_type = "application/zip" if model.name.endswith(".zip") else "application/octet-stream"
     response = await download(request, service.storage, model, media_type)

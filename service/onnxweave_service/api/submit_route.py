@@ -28,7 +28,7 @@ _FORM = {
     "additionalProperties": False,
     "properties": {
         "model": _FILE | {"description": "An ONNX file, or a zip of its folder."},
-        "data": {"type": "array", "items": _FILE, "description": "Its external data files."},
+        "data": {"type": "array", "items": _FILE, "description": "The files that go with it."},
         "inputs": _FILE | {"description": "Sample inputs, as an .npz file."},
         **option_schemas(),
     },

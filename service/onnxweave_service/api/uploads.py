@@ -12,7 +12,7 @@ from onnxweave import InvalidInput
 from onnxweave_service.api.multipart import MultipartReader, decode
 from onnxweave_service.api.options import check_name, parse_options
 from onnxweave_service.jobs import File, Submission
-from onnxweave_service.names import MAX_FILES, check_distinct, relative_name
+from onnxweave_service.names import MAX_FILES, check_distinct, genai_folder, relative_name
 from onnxweave_service.storage import Storage, upload_key
 
 _MAX_OPTIONS = 1000
@@ -112,7 +112,8 @@ class Upload:
             raise InvalidInput("the form has no file named model")
         if not (model := self._files["model"][0]).size:
             raise InvalidInput(f"{model.name} is empty")
-        folder = PurePosixPath(model.name).parent
+        whole = genai_folder(file.name for file in self._files["data"])
+        folder = whole if whole and whole.parts else PurePosixPath(model.name).parent
         submission = Submission(
             model=model,
             data=tuple(_inside(folder, file) for file in self._files["data"]),

@@ -11,9 +11,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+import onnxweave
 from onnxweave import Error, InvalidInput
-from onnxweave_service.client import files
-from onnxweave_service.client.connection import Connection
+from onnxweave_service.client import files, folders
+from onnxweave_service.client.connection import Connection, Part
 from onnxweave_service.logs import printable
 
 
@@ -26,23 +27,35 @@ def submit(
     output: Path,
     report: Path | None = None,
 ) -> None:
+    samples, bar = [Part("inputs", inputs.name, inputs)] if inputs else [], _Bar()
     try:
-        parts = files.gather(model, inputs)
-        files.check_targets(model, parts, output, report)
-        bar = _Bar()
-        with (
-            contextlib.closing(Connection(url, token, bar.note)) as service,
-            files.folder_beside(output) as folder,
-            bar,
-        ):
+        with contextlib.ExitStack() as stack:
+            others = [model, *(part.path for part in samples)]
+            model = stack.enter_context(folders.unpacked(model))
+            whole = onnxweave.ModelFolder.given(model, output) if model.is_dir() else None
+            if exchange := whole and folders.Exchange(whole, output, report, others):
+                exchange.check()
+                parts = [*exchange.parts(), *samples]
+            else:
+                model = onnxweave.ModelFolder(model).model if model.is_dir() else model
+                parts = [*files.gather(model), *samples]
+                files.check_targets(model, parts, output, report)
+            for part in parts:
+                part.path.open("rb").close()
+            service = stack.enter_context(contextlib.closing(Connection(url, token, bar.note)))
+            folder = stack.enter_context(files.folder_beside(output))
+            stack.enter_context(bar)
             job = service.submit(parts, options, lambda *sizes: bar.show("upload", *sizes))
             job = _wait(service, job, bar)
             download = (folder / "result").with_suffix(Path(job["result"]["filename"]).suffix)
             service.download(job, download, lambda *sizes: bar.show("download", *sizes))
             content = report and service.get(job["links"]["report"])
-            # Minutes may have passed, and only now is it certain whether there is a data file.
-            files.check_targets(download, parts, output, report)
-            files.install(download, output)
+            if exchange:
+                exchange.check()  # Minutes may have passed.
+                exchange.install(download)
+            else:  # And only now is it certain whether there is a data file.
+                files.check_targets(download, parts, output, report)
+                files.install(download, output)
             if report:
                 files.install_report(json.dumps(content, indent=2) + "\n", report)
     except OSError as error:

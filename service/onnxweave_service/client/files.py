@@ -11,22 +11,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import onnxweave
-from onnxweave import Error, InvalidInput
+from onnxweave import Error
 from onnxweave_service.client.connection import Part
 from onnxweave_service.intake import archives
 from onnxweave_service.intake.external_data import data_locations, location_entries
 
 
-def gather(model: Path, inputs: Path | None) -> list[Part]:
+def gather(model: Path) -> list[Part]:
     """Only what the model names is sent. It is for the service to say if some is missing."""
-    parts = [Part("model", model.name, model)]
-    parts += [Part("inputs", inputs.name, inputs)] if inputs else []
-    for part in parts:
-        if part.path.is_dir():
-            raise InvalidInput(f"{part.path} is a folder: give the file in it")
-        part.path.open("rb").close()
     data = (Part("data", name, model.parent / name) for name in data_locations(model))
-    return parts + [part for part in data if part.path.is_file()]
+    return [Part("model", model.name, model), *(part for part in data if part.path.is_file())]
 
 
 def check_targets(model: Path, parts: Sequence[Part], output: Path, report: Path | None) -> None:
@@ -34,7 +28,7 @@ def check_targets(model: Path, parts: Sequence[Part], output: Path, report: Path
     needed = [part.path for part in parts]
     is_spare = output.is_file() and not any(n.exists() and n.samefile(output) for n in needed)
     with tempfile.TemporaryDirectory() as folder:
-        if is_spare and _is_named_zip(output) and (earlier := _result_in(output, Path(folder))):
+        if is_spare and is_named_zip(output) and (earlier := _result_in(output, Path(folder))):
             output, needed = earlier, [*needed, output]
         onnxweave.check_outputs(model, output, report=report, others=needed)
 
@@ -55,7 +49,8 @@ def _result_in(archive: Path, folder: Path) -> Path | None:
 @contextlib.contextmanager
 def folder_beside(path: Path) -> Iterator[Path]:
     """A temporary one, from which a file takes the place of `path` in one step."""
-    with tempfile.TemporaryDirectory(prefix=".onnxweave-", dir=path.parent) as folder:
+    place = path if path.is_dir() else path.parent
+    with tempfile.TemporaryDirectory(prefix=".onnxweave-", dir=place) as folder:
         yield Path(folder)
 
 
@@ -67,7 +62,7 @@ def install_report(text: str, path: Path) -> None:
 
 def install(download: Path, output: Path) -> None:
     """Moves a download to `output`, which is a zip only if it is named as one."""
-    is_zip, wants_zip = _is_named_zip(download), _is_named_zip(output)
+    is_zip, wants_zip = is_named_zip(download), is_named_zip(output)
     if is_zip == wants_zip:
         download.replace(output)
     elif is_zip:
@@ -78,7 +73,7 @@ def install(download: Path, output: Path) -> None:
         packed.replace(output)
 
 
-def _is_named_zip(path: Path) -> bool:
+def is_named_zip(path: Path) -> bool:
     return path.suffix.lower() == ".zip"
 
 

@@ -13,13 +13,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+import onnxweave
 from onnxweave import InvalidInput, Unsupported
 from onnxweave_service.intake import deflate64
-from onnxweave_service.names import MAX_FILES, check_distinct, relative_name
+from onnxweave_service.names import (
+    GENAI_CONFIG,
+    MAX_FILES,
+    check_distinct,
+    genai_folder,
+    relative_name,
+)
 
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
-# Folders, and what macOS adds: resource forks and a folder's icon.
-_NO_CONTENT = re.compile(r"(?:\A|[/\\])(?:|\._[^/\\]*|Icon\r)\Z")
+# Folders, and what macOS adds: resource forks, and a folder's icon and view.
+_NO_CONTENT = re.compile(r"(?:\A|[/\\])(?:|\._[^/\\]*|Icon\r|\.DS_Store)\Z")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeDecodeError)
 
 # Takes an entry's content and size, and the path to make of it.
@@ -52,12 +59,20 @@ def unpack_model(
     write_model: Writer = _copy,
     write_data: Writer = _copy,
 ) -> Path:
-    """Unpacks the folder of the zip's one model into `folder`, and returns the model's path."""
+    """Unpacks the folder of the zip's one model into `folder`, and returns what to optimise.
+
+    That is the model's file, or `folder` itself if it is one for onnxruntime-genai.
+    """
     try:
         with zipfile.ZipFile(file) as source:
             entries = _entries(source, archive)
-            model = _only_model(list(entries), archive)
-            wanted = {n: entry for n, entry in entries.items() if n.is_relative_to(model.parent)}
+            whole = genai_folder(entries)
+            first = whole / GENAI_CONFIG if whole else _only_model(list(entries), archive)
+            wanted = {
+                folder / name.relative_to(first.parent): entry
+                for name, entry in entries.items()
+                if name.is_relative_to(first.parent)
+            }
             # zipfile reads no more of an entry than the size that it declares.
             if (size := sum(entry.file_size for entry in wanted.values())) > max_size:
                 raise TooLarge(
@@ -65,16 +80,23 @@ def unpack_model(
                 )
             for entry in wanted.values():
                 _check_entry(entry)
-            for name, entry in wanted.items():
-                path = folder / name.relative_to(model.parent)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with _open(source, entry) as content:
-                    (write_model if name == model else write_data)(content, entry.file_size, path)
+            model = folder / first.name
+            if whole:
+                _write(source, wanted.pop(model), model, write_data)
+                model = onnxweave.ModelFolder(folder).model
+            for path, entry in wanted.items():
+                _write(source, entry, path, write_model if path == model else write_data)
     except _DAMAGE as error:
         raise InvalidInput(f"{archive} is a damaged or truncated zip: {error}") from None
     except NotImplementedError as error:
         raise Unsupported(f"cannot read {archive}: {error}. Zip it with Deflate") from None
-    return folder / model.name
+    return folder if whole else model
+
+
+def _write(source: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path, write: Writer) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _open(source, entry) as content:
+        write(content, entry.file_size, path)
 
 
 def _open(source: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import onnxweave
 from onnxweave import InvalidInput
 from onnxweave_service.names import relative_name
 
@@ -63,9 +64,10 @@ def place_data(model: Path) -> None:
 
     macOS spells accents in another way, it and Windows ignore case, and a browser drops folders.
     """
+    model = onnxweave.ModelFolder(model).model if model.is_dir() else model
     folder = model.parent
     files = {path for path in folder.rglob("*") if path.is_file()} - {model}
-    if not files:
+    if not files or not model.is_file():
         return
     wanted = [folder / location for location in data_locations(model)]
     spellings: list[Callable[[Path], str]] = [

@@ -20,11 +20,13 @@ from onnxweave_service.intake import archives
 from onnxweave_service.intake.external_data import place_data
 from onnxweave_service.intake.outline import Malformed, outline
 from onnxweave_service.jobs import Submission
+from onnxweave_service.names import GENAI_CONFIG, genai_folder
 from onnxweave_service.storage import Storage
 
 _MEMORY_LIMIT = 2 << 30
 _PROTOBUF_LIMIT = 2**31 - 1
 _HEAD_BYTES = 256  # Enough to tell what a file is.
+_CONFIG_BYTES = 1 << 24
 _MAX_DETAIL_LENGTH = 4000
 
 
@@ -64,7 +66,7 @@ def _rebuild(request: dict[str, Any], folder: Path) -> Path:
         (folder / each.name).parent.mkdir(parents=True, exist_ok=True)
         with storage.open(each) as file:
             _hollow(file, each.size, folder / each.name)
-    return folder / model.name
+    return folder / (genai_folder(each.name for each in data) or model.name)
 
 
 def _outline(content: IO[bytes], size: int, path: Path) -> None:
@@ -79,9 +81,11 @@ def _outline(content: IO[bytes], size: int, path: Path) -> None:
 
 
 def _hollow(content: IO[bytes], size: int, path: Path, always_head: bool = False) -> None:
-    """A sparse file of the right size. A tiny one keeps its content, which may be a pointer."""
+    """A sparse file of the right size. A config keeps its content, as does a possible pointer."""
     with path.open("xb") as file:
-        if always_head or size <= _HEAD_BYTES:
+        if path.name == GENAI_CONFIG:
+            file.write(content.read(_CONFIG_BYTES))
+        elif always_head or size <= _HEAD_BYTES:
             file.write(content.read(_HEAD_BYTES))
         file.truncate(size)
 

@@ -129,6 +129,7 @@ class Attempt:
             report=await storage.keep(report_key, self._workspace / REPORT),
             summary=answer["summary"],
             launches=answer["launches"],
+            is_folder=answer["is_folder"],
         )
 
     async def _publish_changes(self) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 import onnxweave
 from onnxweave_service.intake import archives
 from onnxweave_service.intake.external_data import place_data
-from onnxweave_service.names import fused_name
+from onnxweave_service.names import fused_name, genai_folder
 from onnxweave_service.worker.workspace import REPORT, TASK, Task, private_folder
 
 _MAX_DETAIL_LENGTH = 4000
@@ -43,9 +43,11 @@ def main() -> None:
         with model.open("rb") as file:
             if archives.is_zip(file, task.model, task.data):
                 model = archives.unpack_model(file, task.model, unpacked, task.max_unpacked_size)
+        if whole := genai_folder(task.data):
+            model = upload / whole
         place_data(model)
         onnxweave.check_model(model, max_nodes=task.max_nodes, max_depth=task.max_depth)
-        fused = output / fused_name(model.name)
+        fused = output / (_folder_name(task.model) if model.is_dir() else fused_name(model.name))
         report = onnxweave.optimize(
             model, fused, progress=_reporter(send), inputs=inputs, **task.options
         )
@@ -54,6 +56,7 @@ def main() -> None:
         summary = f"{report['latency']['verdict']} {report['summary']}"
         send(
             {
+                "is_folder": fused.is_dir(),
                 "download": str(_pack(fused)),
                 "summary": _without_paths(summary, folders),
                 "launches": report["launches"],
@@ -90,15 +93,22 @@ def _reporter(send: Callable[[dict[str, Any]], None]) -> Callable[[onnxweave.Pro
     return report
 
 
-def _pack(model: Path) -> Path:
-    """The file to download: `model` itself, or a zip if its folder also holds external data."""
-    files = sorted(model.parent.iterdir())
-    if files == [model]:
-        return model
-    archive = model.with_suffix(".zip")
+def _folder_name(upload: str) -> str:
+    """After the top folder of the uploaded files, or else after the zip or the model."""
+    top, *rest = Path(upload).parts
+    return fused_name(f"{top}.onnx" if rest else top).removesuffix(".onnx")
+
+
+def _pack(result: Path) -> Path:
+    """The file to download: a model by itself, or a zip of a folder or of a model with its data."""
+    folder = result if result.is_dir() else result.parent
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    if files == [result]:
+        return result
+    archive = result.with_name(f"{result.name.removesuffix('.onnx')}.zip")
     with zipfile.ZipFile(archive, "w") as target:  # Stored: weights hardly compress.
         for file in files:
-            target.write(file, file.name)
+            target.write(file, file.relative_to(folder))
             file.unlink()
     return archive
 

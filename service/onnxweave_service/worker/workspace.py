@@ -19,7 +19,8 @@ class Task:
     """What the child is to do. `model`, `data` and `inputs` are names in the folder `upload`.
 
     The child answers on standard output, with a JSON object a line: any number of
-    `{"stage", "fraction"}`, then `{"download", "summary", "launches"}` or `{"code", "detail"}`.
+    `{"stage", "fraction"}`, then `{"download", "is_folder", "summary", "launches"}` or
+    `{"code", "detail"}`.
     """
 
     upload: str

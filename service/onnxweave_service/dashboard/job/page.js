@@ -86,8 +86,9 @@ const drawMissing = () =>
 function drawHead(job, handlers) {
   const link = (label, href, kind = "") =>
     element("a", { class: `button ${kind}`, href, download: "" }, label);
+  const what = job.result?.is_folder ? "folder" : "model";
   const downloads = job.result && [
-    link(`Download model (${bytes(job.result.size)})`, job.links.model, "primary"),
+    link(`Download ${what} (${bytes(job.result.size)})`, job.links.model, "primary"),
     element(
       "a",
       { class: "button", href: job.links.report, download: `${job.id}.report.json` },

@@ -30,9 +30,30 @@ options.AppendExecutionProvider_CUDA(OrtCUDAProviderOptions{});
 Ort::Session session(env, ${model}, options);
 `;
 
-export function drawSnippets({ filename }) {
+const genaiPython = (folder) => `import onnxruntime_genai
+
+model = onnxruntime_genai.Model(${folder})
+`;
+
+const genaiCpp = (folder) => `#include <ort_genai.h>
+
+auto model = OgaModel::Create(${folder});
+`;
+
+export function drawSnippets({ filename, is_folder: isFolder }) {
   const zipped = /\.zip$/i.test(filename);
-  const model = literal(zipped ? filename.replace(/\.zip$/i, ".onnx") : filename);
+  const unpacked = filename.replace(/\.zip$/i, isFolder ? "" : ".onnx");
+  const model = literal(unpacked);
+  const aboutFile = [
+    zipped && ["Unpack ", name(filename), " first, and keep its files together. "],
+    "The fused kernels need the ",
+    element("a", { href: "/runtime", download: "" }, "runtime library"),
+    ", which the Python package includes. Without it, ONNX Runtime runs the original operators.",
+  ];
+  const aboutFolder = [
+    ["Unpack ", name(filename), " into a folder named ", name(unpacked)],
+    ". It holds the runtime library, which onnxruntime-genai loads by itself.",
+  ];
   const block = (language, code) => {
     const listing = element("pre", { tabindex: 0, role: "group", "aria-label": language }, code);
     const title = element("h3", {}, language);
@@ -47,15 +68,8 @@ export function drawSnippets({ filename }) {
   return element(
     "div",
     { class: "snippets" },
-    element(
-      "p",
-      {},
-      zipped && ["Unpack ", name(filename), " first, and keep its files together. "],
-      "The fused kernels need the ",
-      element("a", { href: "/runtime", download: "" }, "runtime library"),
-      ", which the Python package includes. Without it, ONNX Runtime runs the original operators.",
-    ),
-    block("Python", python(model)),
-    block("C++", cpp(model)),
+    element("p", {}, isFolder ? aboutFolder : aboutFile),
+    block("Python", (isFolder ? genaiPython : python)(model)),
+    block("C++", (isFolder ? genaiCpp : cpp)(model)),
   );
 }
