@@ -76,5 +76,5 @@ def _pair(
 
 def _runnable(original: Original) -> Original:
     if not original.samples:
-        raise Unsupported(original.notes[0])
+        raise Unsupported(original.notes[-1])
     return original

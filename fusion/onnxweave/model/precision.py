@@ -10,12 +10,15 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
+from onnxweave.analysis.facts import Facts
 from onnxweave.model import protos
-from onnxweave.model.workspace import Workspace
+from onnxweave.model.normalise import normalise
+from onnxweave.model.workspace import Workspace, data_bytes
 from onnxweave.runtime.format import DOMAIN
 
 _FLOAT = onnx.TensorProto.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+_LARGE = 1 << 20  # In bytes.
 
 
 def uses_types(model: onnx.ModelProto, types: Collection[int]) -> bool:
@@ -39,8 +42,10 @@ def widened(
         for value in (*graph.input, *graph.output, *graph.value_info):
             if value.type.tensor_type.elem_type in types:
                 value.type.tensor_type.elem_type = _FLOAT
+    casts = [(g, [*_casts_of_weights(g, types)]) for g in protos.all_graphs(model)]
+    stored = {cast.input[0] for _, some in casts for cast in some}
     for tensor in protos.all_tensors(model):
-        if tensor.data_type in types:
+        if tensor.data_type in types and tensor.name not in stored:
             array = ir.serde.deserialize_tensor(tensor, workspace.folder).numpy()
             workspace.adopt(wide := numpy_helper.from_array(array.astype(np.float32), tensor.name))
             tensor.CopyFrom(wide)
@@ -48,7 +53,18 @@ def widened(
         for attribute in node.attribute:
             if attribute.name in _TYPE_ATTRIBUTES and attribute.i in types:
                 attribute.i = _FLOAT
+    for graph, some in casts:
+        graph.node.extend(some)
     return model
+
+
+def _casts_of_weights(graph: onnx.GraphProto, types: Collection[int]) -> Iterator[onnx.NodeProto]:
+    """Renames the large ones, which are then widened in each run and never stored twice."""
+    inputs = {value.name for value in graph.input}
+    for tensor in graph.initializer:
+        if tensor.data_type in types and tensor.name not in inputs and data_bytes(tensor) > _LARGE:
+            name, tensor.name = tensor.name, f"{tensor.name}/stored"
+            yield helper.make_node("Cast", [tensor.name], [name], to=_FLOAT)
 
 
 def widened_with_rounding(
@@ -81,10 +97,8 @@ def widened_around_calls(
     """`model` with fp32 for the type `narrow`, except in fused calls, which get casts."""
     if not uses_types(model, [narrow]):
         return model
-    typed = list(protos.all_graphs(onnx.shape_inference.infer_shapes(model)))
-    values = (value for g in typed for value in (*g.input, *g.output, *g.value_info))
-    names = {value.name for value in values if value.type.tensor_type.elem_type == narrow}
-    names.update(t.name for graph in typed for t in graph.initializer if t.data_type == narrow)
+    types = Facts.of(normalise(model, workspace).graph, {}).types
+    names = {str(value.name) for value, kind in types.items() if kind.dtype == narrow}
     model = widened_with_rounding(model, workspace, narrow)
     for graph in protos.innermost_first(model):
         calls = [node for node in graph.node if node.domain == DOMAIN]

@@ -22,6 +22,7 @@ from onnxweave.model.workspace import Workspace, data_bytes
 from onnxweave.runtime.format import DOMAIN
 from onnxweave.verification import samples as generated
 from onnxweave.verification.compare import shows_something
+from onnxweave.verification.expansions import expansion_notes
 from onnxweave.verification.goals import Branch, Goal
 from onnxweave.verification.interface import overridable
 from onnxweave.verification.likeness import without_twin
@@ -64,7 +65,7 @@ class Sampler:
         other: onnx.ModelProto | None = None,
     ) -> None:
         self.model, self.workspace = model, workspace
-        self.notes: list[str] = []
+        self.notes = expansion_notes(model)
         self._inputs, self._other = inputs, other
 
     @property

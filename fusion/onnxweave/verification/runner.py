@@ -27,6 +27,7 @@ from onnxweave.model.precision import widened_around_calls, widened_with_roundin
 from onnxweave.model.workspace import Workspace, data_bytes
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import device_session
+from onnxweave.verification.expansions import expand
 from onnxweave.verification.samples import Feeds
 
 Device = Literal["emulator", "gpu"]
@@ -67,6 +68,7 @@ class Runner:
             v.name for v in model.graph.input if v.type.tensor_type.elem_type == _BFLOAT16
         }
         self._is_random = _seed(model := protos.copy(model))
+        expand(model)
         if device:
             model = widened_around_calls(model, workspace, _BFLOAT16)
         else:
