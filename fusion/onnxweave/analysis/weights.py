@@ -1,4 +1,4 @@
-"""Reading weights. A mapping of their file belongs to one call here, and ends with it."""
+"""Reading weights. A mapping of their file lasts no longer than the array that is returned."""
 
 from __future__ import annotations
 
@@ -24,8 +24,13 @@ def read_weight(value: ir.Value) -> NDArray[Any]:
 
 
 def read_tensor(tensor: ir.TensorProtocol) -> NDArray[Any]:
-    """A copy. An external tensor that is asked itself keeps its pages and a file descriptor."""
+    """A copy."""
+    return np.array(map_tensor(tensor))
+
+
+def map_tensor(tensor: ir.TensorProtocol) -> NDArray[Any]:
+    """Read-only. An external tensor that is asked itself keeps its pages and a file descriptor."""
     if isinstance(tensor, ir.ExternalTensor):
         place = tensor.location, tensor.offset, tensor.length, tensor.dtype
         tensor = ir.ExternalTensor(*place, shape=tensor.shape, name="", base_dir=tensor.base_dir)
-    return np.array(tensor.numpy())
+    return tensor.numpy()

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxweave.analysis.dependences import all_nodes
+from onnxweave.analysis.weights import read_weight
 from onnxweave.model.normalise import Names, take_over
 from onnxweave.model.workspace import Workspace
 from onnxweave.sizes import Size
@@ -28,6 +29,7 @@ class Editor:
         self._workspace = workspace
         self._values = Names.of_values(model)
         self._nodes = Names([*taken, *(node.name for node in all_nodes(model.graph))])
+        self._transposes: dict[ir.Value, ir.Value] = {}
         self._place: ir.Node
 
     def move_before(self, node: ir.Node) -> None:
@@ -37,20 +39,21 @@ class Editor:
         return self._node(op_type, inputs, attributes, domain, 1)[0]
 
     def constant(self, array: NDArray[Any], shared: bool = False) -> ir.Value:
-        """Every body can read one that is `shared`.
+        """Every body can read one that is `shared`. A large one is written out part by part."""
+        tensor = self._workspace.store(array) if self._workspace else ir.tensor(array)
+        return self._initializer(tensor, shared)
 
-        A large one goes to the workspace at once, so that only one is ever in memory.
-        """
-        name = self._values.fresh(f"{self._place.name}/constant")
-        tensor = ir.tensor(array, name=name)
-        if self._workspace:
-            self._workspace.adopt(stored := ir.serde.serialize_tensor(tensor))
-            # A fresh message, because a cleared one keeps its memory.
-            small = type(stored).FromString(stored.SerializeToString())
-            tensor = ir.serde.deserialize_tensor(small, self._workspace.folder)
-        value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
-        (self.graph if shared else self._scope).register_initializer(value)
-        return value
+    def transposed(self, weight: ir.Value) -> ir.Value:
+        """Of a matrix, which all bodies can read. Asked again, it gives the same value."""
+        assert weight.const_value is not None
+        if weight not in self._transposes:
+            tensor = (
+                self._workspace.transposed(weight.const_value)
+                if self._workspace
+                else ir.tensor(read_weight(weight).T.copy())
+            )
+            self._transposes[weight] = self._initializer(tensor, shared=True)
+        return self._transposes[weight]
 
     def split(self, source: ir.Value, axis: int, widths: Sequence[int]) -> Sequence[ir.Value]:
         if self.opset < 13:
@@ -69,6 +72,12 @@ class Editor:
             if output.name:
                 take_over(output, result, self._values)
         self._scope.remove(node, safe=True)
+
+    def _initializer(self, tensor: ir.TensorProtocol, shared: bool) -> ir.Value:
+        tensor.name = name = self._values.fresh(f"{self._place.name}/constant")
+        value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+        (self.graph if shared else self._scope).register_initializer(value)
+        return value
 
     def _node(
         self, op_type: str, inputs: Sequence[Input], attributes: Any, domain: str, count: int

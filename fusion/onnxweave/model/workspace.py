@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx import numpy_helper
 from onnx.external_data_helper import ExternalDataInfo
 
+from onnxweave.analysis.weights import map_tensor
 from onnxweave.model import protos
 from onnxweave.supervisor import temporary_folder
 
 # ORT's shape inference reads small tensors, and cannot when they are external.
 INLINE_BYTES = 4096
 _CHUNK_BYTES = 1 << 24
+_PART_BYTES = 1 << 19
 _WEIGHTS = "weights"
 _ZEROS = "onnxweave-zeros"  # A sparse file.
 _MATRIX_BYTES = 1 << 18
@@ -31,6 +37,7 @@ class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._numbers = itertools.count()
+        self._transposes: dict[object, onnx.TensorProto] = {}
 
     def adopt(self, tensor: onnx.TensorProto, source_folder: Path | None = None) -> None:
         """Moves a large tensor's data here, from the tensor itself or from `source_folder`."""
@@ -46,6 +53,26 @@ class Workspace:
                 tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
             )
             append_external(tensor, [data], self.folder / _WEIGHTS)
+
+    def store(self, array: NDArray[Any]) -> ir.TensorProtocol:
+        """`array` may be any view of a larger one: only a part of it is copied at a time."""
+        dtype = ir.DataType.from_numpy(array.dtype)
+        if array.nbytes <= INLINE_BYTES or dtype == ir.DataType.STRING or dtype.bitwidth < 8:
+            return ir.tensor(np.array(array))
+        stored = onnx.TensorProto(dims=array.shape, data_type=dtype)
+        rows = max(_PART_BYTES * len(array) // array.nbytes, 1)
+        # The first copy keeps the order in memory, so that a transpose then stays in the cache.
+        parts = (array[row : row + rows].copy("K").tobytes() for row in range(0, len(array), rows))
+        append_external(stored, parts, self.folder / _WEIGHTS)
+        return ir.serde.deserialize_tensor(stored, self.folder)
+
+    def transposed(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """A stored tensor is transposed once, however often a job plans again."""
+        if not isinstance(tensor, ir.ExternalTensor):
+            return self.store(tensor.numpy().T)
+        if (key := (tensor.location, tensor.offset, tensor.shape.numpy())) not in self._transposes:
+            self._transposes[key] = ir.serde.serialize_tensor(self.store(map_tensor(tensor).T))
+        return ir.serde.deserialize_tensor(copy.copy(self._transposes[key]), self.folder)
 
     def hollow_weights(self, proto: onnx.ModelProto) -> None:
         """For a model that will not run: its large weights become zeros, which take no room."""
