@@ -22,6 +22,7 @@ _STEP = {"batch_size": 1, "past_length": 127, "total_length": 128}  # One new to
 _BATCH = {"batch_size": 1}
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _DISTILBERT = "distilbert/distilbert-base-uncased"
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 MODELS = {
@@ -31,7 +32,7 @@ MODELS = {
     "distilbert": Model("exported", _DISTILBERT, dims=_TEXT),
     "distilbert-torchscript": Model("exported", _DISTILBERT, dims=_TEXT),
     "distilgpt2": Model("exported", "distilbert/distilgpt2", dims=_STEP),
-    "smollm2": Model("exported", "HuggingFaceTB/SmolLM2-135M-Instruct", dims=_STEP),
+    "smollm2": Model("exported", _SMOLLM2, dims=_STEP),
     "resnet50": Model("exported", "microsoft/resnet-50", dims=_BATCH),
     "inception": Model("light", "light_inception_v1.onnx"),
     "densenet": Model("light", "light_densenet121.onnx"),
@@ -40,3 +41,6 @@ MODELS = {
     "whisper-encoder": Model("exported", "openai/whisper-tiny", dims=_BATCH),
     "t5-encoder": Model("exported", "google-t5/t5-small", dims=_TEXT),
 }
+
+# Folders from onnxruntime-genai's builder: the repository, and the precision.
+DECODERS = {f"smollm2-{precision}": (_SMOLLM2, precision) for precision in ("fp16", "int4")}

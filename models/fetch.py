@@ -17,7 +17,9 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from models import derive
-from models.catalogue import MODELS
+from models.catalogue import DECODERS, MODELS
+
+_BUILDER = "onnxruntime_genai.models.builder"
 
 
 class ExportFailed(Exception):
@@ -43,9 +45,20 @@ def fetch(name: str) -> Path:
             elif model.origin == "fp16":
                 derive.half_precision(fetch(model.source), made)
             else:
-                _export(name, made)
+                _export(name, "models.export", name, made)
             made.replace(path)
     return path
+
+
+def fetch_decoder(name: str) -> Path:
+    (source, precision), folder = DECODERS[name], cache_folder() / name
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            made, cache = Path(scratch, name), Path(scratch, "downloads")
+            flags = "-m", source, "-p", precision, "-e", "cuda", "-o", made, "-c", cache
+            _export(name, _BUILDER, *flags, "--extra_options", "hf_token=false")
+            made.replace(folder)
+    return folder
 
 
 def options(name: str) -> dict[str, Any]:
@@ -64,10 +77,11 @@ def options(name: str) -> dict[str, Any]:
     return {"inputs": path}
 
 
-def _export(name: str, path: Path) -> None:
+def _export(name: str, module: str, *arguments: object) -> None:
     python = os.environ.get("ONNXWEAVE_EXPORT_PYTHON", sys.executable)
-    command = [python, "-m", "models.export", name, str(path)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    command, checkout = [python, "-m", module, *map(str, arguments)], Path(__file__).parents[1]
+    variables = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+    done = subprocess.run(command, cwd=checkout, env=variables, capture_output=True, text=True)
     if done.returncode:
         last_lines = "\n".join(done.stderr.splitlines()[-20:])
         raise ExportFailed(f"cannot export {name}, which needs the `export` extra:\n{last_lines}")
@@ -75,5 +89,6 @@ def _export(name: str, path: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=MODELS)
-    print(fetch(parser.parse_args().name))
+    parser.add_argument("name", choices=[*MODELS, *DECODERS])
+    chosen = parser.parse_args().name
+    print(fetch_decoder(chosen) if chosen in DECODERS else fetch(chosen))

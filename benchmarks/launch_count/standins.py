@@ -148,6 +148,7 @@ def build_standins(provider: Path, folder: Path) -> None:
     )
 
     needed = re.findall(r"NEEDED.*\[(libcu.+)\]", run_tool("readelf", "-d", provider))
+    needed.append("libcufft.so.12")  # onnxruntime-genai links to it, and calls nothing in it.
     for name in {*needed, "libcuda.so", "libcuda.so.1", "libcudnn.so", "libcudnn.so.9"}:
         (folder / name).symlink_to(STANDIN_LIBRARY)
 

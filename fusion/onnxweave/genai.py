@@ -67,6 +67,8 @@ class Config:
         section["filename"] = str(decoder)
         # genai looks for the library in the folder, and hands ORT the keys that it does not know.
         options.update({"custom_ops_library": LIBRARY, "onnxweave.optional": "1"})
+        # With it MatMulNBits packs its weights beforehand, which it cannot do inside a fused call.
+        options.pop("ep.cuda.fpa_intb_gemm", None)
         return _encoded(result.document)
 
     def _section(self, *keys: str) -> dict[str, Any]:

@@ -34,7 +34,8 @@ def decoder_of(folder):
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return write_folder(Path("in"), chain(), session_options={"log_id": "mine"})
+    options = {"log_id": "mine", "ep.cuda.fpa_intb_gemm": "1"}
+    return write_folder(Path("in"), chain(), session_options=options)
 
 
 def test_the_result_has_every_other_file_and_names_the_library(source, tmp_path):
@@ -49,7 +50,7 @@ def test_the_result_has_every_other_file_and_names_the_library(source, tmp_path)
     assert after[LIBRARY] == onnxweave.runtime_library().read_bytes()
     expected = json.loads(before[CONFIG])
     ours = {"custom_ops_library": LIBRARY, "onnxweave.optional": "1"}
-    expected["model"]["decoder"]["session_options"] |= ours
+    expected["model"]["decoder"]["session_options"] = {"log_id": "mine", **ours}
     assert json.loads(after[CONFIG]) == expected
     assert {path.name for path in tmp_path.iterdir()} == {"in", "out"}
 
