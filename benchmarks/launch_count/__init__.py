@@ -24,6 +24,7 @@ def count_launches(
     shapes: Mapping[str, Sequence[int]] | None = None,
     inputs: Path | None = None,
     library: Path | None = None,
+    shares: Mapping[str, str] | None = None,
     cuda_graph: bool = False,
     trace: bool = False,
     emulate: Path | None = None,
@@ -35,6 +36,7 @@ def count_launches(
         *(sys.executable, "-m", __name__, str(Path(model).absolute()), f"--arch={arch}"),
         *(f"--dim={name}={size}" for name, size in (dims or {}).items()),
         *(f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in (shapes or {}).items()),
+        *(f"--share={given}={made}" for given, made in (shares or {}).items()),
         *(f"--{option}={Path(path).absolute()}" for option, path in files.items() if path),
         *(f"--{flag}" for flag, wanted in flags.items() if wanted),
     ]

@@ -44,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--dim", type=dimension, metavar="NAME=1", help="symbolic dimension", **many)
     add("--inputs", type=Path, metavar="FEEDS.npz", help="input values (default: ones)")
     add("--library", type=Path, metavar="OPS.so", help="custom-op library", **many)
+    add("--share", type=setting, metavar="INPUT=OUTPUT", help="one buffer for both", **many)
     add("--cuda-graph", action="store_true", help="count and check a graph capture")
     add("--trace", action="store_true", help="also list every counted call")
     add("--json", action="store_true", help="print JSON")
@@ -61,6 +62,7 @@ def request_of(args: argparse.Namespace) -> Request:
         inputs=args.inputs,
         libraries=args.library,
         provider_options=dict(args.provider_option),
+        shares=dict(args.share),
         cuda_graph=args.cuda_graph,
         trace=args.trace,
         save_graph=args.save_graph,

@@ -41,6 +41,9 @@ class Request:
     inputs: Path | None = None
     libraries: Sequence[Path] = ()
     provider_options: Mapping[str, str] = field(default_factory=dict)
+    shares: Mapping[str, str] = field(
+        default_factory=dict
+    )  # How an input's and an output's names start.
     cuda_graph: bool = False
     trace: bool = False
     save_graph: Path | None = None
@@ -93,29 +96,62 @@ def make_feeds(session: ort.InferenceSession, request: Request) -> Feeds:
     return feeds
 
 
-def steady_run(session: ort.InferenceSession, feeds: Feeds) -> tuple[list[Call], Outputs]:
+def shared_inputs(session: ort.InferenceSession, starts: Mapping[str, str]) -> dict[str, str]:
+    """By output, the input whose buffer it gets."""
+    outputs, pairs = {output.name for output in session.get_outputs()}, {}
+    for start, other in starts.items():
+        names = [item.name for item in session.get_inputs() if item.name.startswith(start)]
+        found = {other + name.removeprefix(start): name for name in names}
+        if not found:
+            raise CountError(f"no input's name starts with {start}")
+        if missing := found.keys() - outputs:
+            raise CountError(f"no such output: {', '.join(sorted(missing))}")
+        pairs.update(found)
+    return pairs
+
+
+def bind(session: ort.InferenceSession, feeds: Feeds, shared: Mapping[str, str]) -> ort.IOBinding:
+    binding = session.io_binding()
+    values = {k: ort.OrtValue.ortvalue_from_numpy(v, "cuda") for k, v in feeds.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    for output in session.get_outputs():
+        if output.name in shared:
+            binding.bind_ortvalue_output(output.name, values[shared[output.name]])
+        else:
+            binding.bind_output(output.name, "cuda")
+    return binding
+
+
+def steady_run(
+    session: ort.InferenceSession, feeds: Feeds, shared: Mapping[str, str]
+) -> tuple[list[Call], Outputs]:
     """The calls and outputs of a run that launches the same as the run before it."""
     runs = []
     for _ in range(3):
-        outputs = session.run(None, feeds)
-        runs.append(take_calls())
+        if shared:
+            binding = bind(session, feeds, shared)
+            take_calls()
+            session.run_with_iobinding(binding)
+            runs.append(take_calls())
+            outputs = binding.copy_outputs_to_cpu()
+        else:
+            outputs = session.run(None, feeds)
+            runs.append(take_calls())
     before, last = ([(c.function, c.detail) for c in launches(r)] for r in runs[1:])
     if before != last:
         raise CountError("no steady state: two runs after the warm-up differ")
     return runs[-1], outputs
 
 
-def captured_run(session: ort.InferenceSession, feeds: Feeds) -> tuple[list[Call], Outputs]:
+def captured_run(
+    session: ort.InferenceSession, feeds: Feeds, shared: Mapping[str, str]
+) -> tuple[list[Call], Outputs]:
     """The calls that ORT captures into a CUDA graph, and the outputs of a replay.
 
     No kernel runs before that replay, so all that it gives is the graph's own work.
     """
-    binding = session.io_binding()
-    values = {k: ort.OrtValue.ortvalue_from_numpy(v, "cuda") for k, v in feeds.items()}
-    for name, value in values.items():
-        binding.bind_ortvalue_input(name, value)
-    for output in session.get_outputs():
-        binding.bind_output(output.name, "cuda")
+    binding = bind(session, feeds, shared)
     with emulator_paused():
         for _ in range(3):
             session.run_with_iobinding(binding)
@@ -147,7 +183,8 @@ def measure(request: Request) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         session = open_session(request, Path(scratch))
         run = captured_run if request.cuda_graph else steady_run
-        logged, outputs = run(session, make_feeds(session, request))
+        shared = shared_inputs(session, request.shares)
+        logged, outputs = run(session, make_feeds(session, request), shared)
         calls = [call for call in logged if call.kind]
         cpu_nodes = attribute_to_nodes(session, calls)
     check(calls)
