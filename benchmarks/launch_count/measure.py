@@ -41,9 +41,7 @@ class Request:
     inputs: Path | None = None
     libraries: Sequence[Path] = ()
     provider_options: Mapping[str, str] = field(default_factory=dict)
-    shares: Mapping[str, str] = field(
-        default_factory=dict
-    )  # How an input's and an output's names start.
+    shares: Mapping[str, str] = field(default_factory=dict)  # By how the names start.
     cuda_graph: bool = False
     trace: bool = False
     save_graph: Path | None = None

@@ -29,11 +29,20 @@ static bool find_kernel(const Invoke* invoke, OrtOpAttr* const* attributes,
   return true;
 }
 
+// The CPU provider's GroupQueryAttention refuses the norms of Q and K only once it runs.
+static bool can_take_inputs(const Invoke* invoke, bool is_on_host, Error* error) {
+  enum { QUERY_NORM = 14 };
+  bool has_norms = strcmp(invoke->op_type, "GroupQueryAttention") == 0 &&
+                   invoke->inputs.count > QUERY_NORM &&
+                   invoke->inputs.items[QUERY_NORM].place != OMITTED;
+  return !(is_on_host && has_norms) || fail(error, "it has no norms of Q and K");
+}
+
 static bool create(const Invoke* invoke, const OrtKernelInfo* info, bool is_on_host,
                    Operator* made, Error* error) {
   OrtOpAttr* attributes[MAX_OPERANDS] = {0};
   Error cause, failure;
-  bool ok = true;
+  bool ok = can_take_inputs(invoke, is_on_host, &cause);
   for (size_t i = 0; ok && i < invoke->attributes.count; ++i) {
     const Attribute* given = &invoke->attributes.items[i];
     ok = ort_ok(ort.CreateOpAttr(given->name, given->data, (int)given->count, (int)given->kind,

@@ -9,9 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnxweave.analysis.dependences import operator_name
 from onnxweave.kernels.loops import Shape, TensorType
 from onnxweave.kernels.operators.base import broadcast_shapes
-from onnxweave.sizes import Size
+from onnxweave.sizes import Size, maximum
+
+GROUPED = "com.microsoft.GroupQueryAttention"
+TOTAL_LENGTH = 6  # Its input that ORT reads on the CPU.
 
 # An element type, and a shape with None for each size that is not known.
 Partial = tuple[ir.DataType, Sequence["Size | None"]]
@@ -123,8 +127,30 @@ def _group_query_attention(node: ir.Node, x: TensorType, kinds: Kinds) -> list[P
     if len(x.shape) != 3:
         return []
     width = x.shape[2] if _at(kinds, 1) else x.shape[2] // (heads + 2 * shared) * heads
-    cache = (_at(kinds, 3) or x).dtype, (x.shape[0], shared, None, None)
+    dtype = (_at(kinds, 3) or x).dtype  # A quantised cache may have two elements in one.
+    cache = dtype, (x.shape[0], shared, None, width // heads if dtype == x.dtype else None)
     return [(x.dtype, (*x.shape[:2], width)), cache, cache]
+
+
+def with_cache_length(
+    node: ir.Node,
+    found: Sequence[Partial | None],
+    kinds: Kinds,
+    length: Callable[[ir.Value | None], Size | None],
+) -> list[Partial | None]:
+    """GroupQueryAttention's present is as long as its past, or as the total if that is more."""
+    past = _at(kinds, 3) if operator_name(node) == GROUPED else None
+    if past is None or len(past.shape) != 4 or len(node.inputs) <= TOTAL_LENGTH:
+        return list(found)
+    evicts = node.attributes.get_int("sliding_window_cache")
+    total = 0 if evicts else length(node.inputs[TOTAL_LENGTH])
+    rows = None if total is None else maximum(past.shape[2], total)
+    return [
+        (kind[0], (*kind[1][:2], rows, kind[1][3]))
+        if kind and place in (1, 2) and len(kind[1]) == 4
+        else kind
+        for place, kind in enumerate(found)
+    ]
 
 
 _SAME_SHAPE = """Gelu BiasGelu FastGelu QuickGelu BiasSoftmax BiasAdd RotaryEmbedding GroupNorm

@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxweave import sizes
-from onnxweave.analysis import bodies, host_values, opaque_shapes
+from onnxweave.analysis import bodies, contrib_shapes, host_values, opaque_shapes
 from onnxweave.analysis.case import Case, Shapes
 from onnxweave.analysis.constants import LARGEST_FOLDED, evaluate_constant, is_foldable
 from onnxweave.analysis.dependences import has_body, operator_name, subgraphs
@@ -33,6 +33,7 @@ from onnxweave.sizes import Expr, Size
 # The typical value of a size that depends on the data, which only the cost model uses.
 _UNKNOWN_SIZE = 64
 _LONGEST_SETTING = 1024
+_INT32 = ir.DataType.INT32
 
 _Guess = Callable[[Case], "Sequence[object] | ir.Shape | None"]  # Of a shape, as far as it goes.
 
@@ -105,6 +106,15 @@ class Facts:
             if tensor is not None and tensor.size <= LARGEST_FOLDED and tensor.dtype in dtypes.ALL:
                 self._contents[value] = read_tensor(tensor)
         return self._contents.get(value)
+
+    def length(self, value: ir.Value | None) -> Size | None:
+        """The one integer in `value`, if the sizes tell it. An int32 is taken to have room."""
+        source = value.producer() if value in self.on_host and value else None
+        if source and source.op_type == "Cast" and source.attributes.get_int("to") == _INT32:
+            value = source.inputs[0]
+        found = self.contents(value)
+        is_integer = found is not None and found.size == 1 and found.dtype.kind in "Oi"
+        return found.item() if found is not None and is_integer else None
 
     def at_typical(self, size: Size) -> int:
         return self.typical.size(size)
@@ -195,6 +205,7 @@ class Facts:
         found = [
             a or b for a, b in zip(bodies.joined_outputs(node, self.types), found, strict=True)
         ]
+        found = contrib_shapes.with_cache_length(node, found, kinds, self.length)
 
         def guess(place: int, case: Case) -> Sequence[object] | ir.Shape | None:
             fixed = [kind and TensorType(kind.dtype, case.shape(kind)) for kind in kinds]

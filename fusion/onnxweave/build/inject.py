@@ -151,8 +151,7 @@ def _function(
 ) -> onnx.FunctionProto:
     names = {value: f"x{number}" for number, value in enumerate(call.inputs)}
     inputs = list(names.values())
-    ahead = {node: size_nodes(node, facts) for node in call.nodes if node in facts.operators}
-    nodes = dict.fromkeys(n for node in call.nodes for n in (*ahead.get(node, ()), node))
+    nodes = dict.fromkeys(n for node in call.nodes for n in (*size_nodes(node, facts), node))
     body = [proto for node in nodes for proto in _body_nodes(node, names, facts)]
     outputs = [names[value] for value in call.outputs]
     return helper.make_function(DOMAIN, "", ["code", "dims", *inputs], outputs, body, opsets)

@@ -17,6 +17,7 @@ from onnxweave.planner.regions import Site
 from onnxweave.runtime.plan import (
     Branch,
     Check,
+    HostOperand,
     Invoke,
     Launch,
     LaunchPlan,
@@ -32,11 +33,13 @@ from onnxweave.sizes import Expr, Size
 def launch_plan(call: Call, kernels: Sequence[Kernels]) -> LaunchPlan:
     """`kernels` are those of `call.sites`."""
     upcoming = iter(kernels)
+    variants = (woven.variant for site in kernels for launch in site for woven in launch)
     return LaunchPlan(
         inputs=tuple(_tensor(call, value) for value in call.inputs),
         outputs=tuple(_tensor(call, value) for value in call.outputs),
         branches=tuple(_BranchWriter(call, branch).write(upcoming) for branch in call.branches),
         checks=tuple(Check(*item) for item in call.checks.items()),
+        counters=max((sum(s.counters for s in v.sources) for v in variants), default=0),
     )
 
 
@@ -85,8 +88,13 @@ class _BranchWriter:
             tuple(Operand(self._buffer(v), _tensor(self._call, v)) if v else None for v in values)
             for values in (step.inputs, step.outputs)
         )
+        on_host = {
+            place: HostOperand((self._call.bind(length),), Tensor(ir.DataType.INT32, ()))
+            for place, length in step.lengths.items()
+        }
+        given = tuple(on_host.get(place, operand) for place, operand in enumerate(inputs))
         version = self._call.opsets.get(step.domain, 1)
-        return Invoke(step.op_type, step.domain, version, step.attributes, inputs, outputs)
+        return Invoke(step.op_type, step.domain, version, step.attributes, given, outputs)
 
     def _launches(self, site: Site, kernels: Kernels) -> list[tuple[Launch, ...] | Invoke]:
         bound = _binding(tuple((own, self._call.bind(size)) for own, size in site.sizes.items()))
@@ -98,8 +106,11 @@ class _BranchWriter:
 
         def launch(kernel: Woven) -> Launch:
             fused, variant, arguments = kernel.fused, kernel.variant, list[Pointer | Scalar]()
+            counters = 0
             for source in variant.sources:
                 arguments += (pointers[tensor] for tensor in source.tensors)
+                arguments += [Pointer("counter", counters)] if source.counters else []
+                counters += source.counters
                 arguments += (Scalar(bound(v), 64 if b == 64 else 32) for v, b in source.scalars)
             arguments += (Scalar(bound(value), 32) for value in fused.extra_arguments)
             preemptible = None

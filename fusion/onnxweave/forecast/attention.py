@@ -12,7 +12,7 @@ from onnxweave.cost.gpus import Target
 from onnxweave.cost.launch import Time
 from onnxweave.cost.libraries import attention_time, stream_time
 from onnxweave.cuda.targets import capability
-from onnxweave.forecast.operation import Operation, Tensor
+from onnxweave.forecast.operation import UNKNOWN, Operation, Tensor
 from onnxweave.forecast.products import Product
 from onnxweave.forecast.rows import softmax_time
 from onnxweave.kernels.dtypes import HALVES
@@ -21,7 +21,8 @@ EXPANDED_OPSET = 25  # From it on ORT has no kernel for ONNX's Attention, and ex
 _SMALL_EXPANDED_NODES = 16  # What that leaves, beside the products and the passes over the scores.
 _SHORTEST_FUSED_FP32 = 256
 _QUERIES_OF_A_BLOCK = 64
-_KEYS_OF_A_SPLIT = 256
+_ELEMENTS_OF_A_SPLIT = 256 * 64  # Flash attention's keys in a block, times their rounded size.
+_XQA_SIZES, _XQA_GROUPS = (64, 128, 256), (1, 2, 4, 5, 8, 16, 32)  # Of ORT's kernel for a token.
 # ORT has some of TensorRT's kernels: for self-attention with such heads, and for short keys.
 _TENSORRT_SIZES = (32, 40, 64, 80, 128, 144, 160, 256)
 _TENSORRT_KEYS = 128
@@ -101,17 +102,32 @@ class _Launches:
         return before + (self._contrib_kernel(mask, bias) or [*self._unfused(), self._query])
 
     def grouped(self) -> list[Time]:
-        """Past and present do not share a buffer, so each present is cleared and then filled."""
-        heads = self._heads
-        cleared = self._copy(heads.batch * heads.kv_heads * heads.size * heads.keys // 2)
-        cache = [cleared, *[self._cache] * bool(heads.past_keys)] * 2
-        if self._has_cudnn:
-            kernel = [*[self._tiny] * bool(heads.past_keys), self._fused()]
-        elif self._has_flash:
-            kernel = [self._tiny] * 2 * (len(self._flash()) > 1) + self._flash()
-        else:
-            kernel = self._ungrouped()
-        return [self._tiny, *cache, self._copy(self._op.x.count), *kernel]
+        op, heads = self._op, self._heads
+        evicts, has_norms = op.get("sliding_window_cache"), bool(op.input(14))
+        is_token = op.shares_cache and heads.queries == 1 and heads.past_keys > 0
+        before = [self._tiny, *self._cache_upkeep(), self._copy(op.x.count)]
+        is_plain = not op.get("softcap") and op.get("local_window_size", -1) <= 0
+        suits_xqa = heads.size in _XQA_SIZES and heads.heads // heads.kv_heads in _XQA_GROUPS
+        if is_token and self._has_flash and suits_xqa and not op.get("softcap"):
+            return [*before, self._tiny, self._fused()]
+        if self._has_cudnn and is_plain:
+            return [*before, *[self._tiny] * bool(heads.past_keys), self._fused()]
+        if not self._has_flash:
+            return before + self._ungrouped()
+        kernel = [self._tiny] * 2 * (len(self._flash()) > 1) + self._flash()
+        # For a token, flash attention turns and appends the new key itself.
+        return kernel if is_token and not (evicts or has_norms) else before + kernel
+
+    def _cache_upkeep(self) -> list[Time]:
+        """A present of its own is cleared and filled. A window moves up by way of a copy."""
+        op, heads = self._op, self._heads
+        width, present = heads.batch * heads.kv_heads * heads.size, op.outputs[1]
+        if op.get("sliding_window_cache"):
+            return [self._copy(2 * width * min(heads.keys, op.shape(3)[2]))] * 2
+        if op.shares_cache or not present:
+            return []
+        past = op.input(3) or UNKNOWN
+        return [self._copy(present.count // 2), *[self._copy(past.count)] * bool(_past(op, 3))] * 2
 
     def standard(self) -> list[Time]:
         op, heads, mask = self._op, self._heads, self._op.input(3)
@@ -164,7 +180,9 @@ class _Launches:
 
     def _flash(self) -> list[Time]:
         """With few blocks it splits long keys, and a second kernel joins the parts."""
-        splits = self._heads.keys > _KEYS_OF_A_SPLIT and self._blocks < self._target.multiprocessors
+        size = max(1 << (self._heads.size - 1).bit_length(), 64)
+        is_long = self._heads.keys * size > _ELEMENTS_OF_A_SPLIT
+        splits = is_long and self._blocks < self._target.multiprocessors
         return [self._fused(), *[self._query] * splits]
 
     def _unsplit(self) -> Time:
@@ -207,7 +225,7 @@ def _projecting(op: Operation) -> Heads:
 def _grouped(op: Operation) -> Heads:
     (batch, queries, width), count = op.y.shape, op.get("num_heads")
     shared = op.get("kv_num_heads")
-    return Heads(op.x, batch, count, shared, width // count, queries, queries, _past(op, 3))
+    return Heads(op.x, batch, count, shared, width // count, queries, queries, op.cached_keys)
 
 
 def _standard(op: Operation) -> Heads:

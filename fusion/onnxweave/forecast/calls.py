@@ -46,7 +46,7 @@ def plan_steps(
 
 def invoke_times(step: Invoke, evaluate: Evaluate, target: Target) -> list[Time]:
     inputs, outputs = (
-        tuple(_tensor(operand.tensor, evaluate) if operand else None for operand in operands)
+        tuple(_operand(operand, evaluate) if operand else None for operand in operands)
         for operands in (step.inputs, step.outputs)
     )
     name = f"{step.domain}.{step.op_type}" if step.domain else step.op_type
@@ -75,6 +75,11 @@ def _taken(plan: LaunchPlan, evaluate: Evaluate, target: Target) -> list[Launch 
 
 def _tensor(tensor: plans.Tensor, evaluate: Evaluate) -> Tensor:
     return Tensor(ir.DataType(tensor.element_type), tensor.shape).at(evaluate)
+
+
+def _operand(operand: plans.Operand | plans.HostOperand, evaluate: Evaluate) -> Tensor:
+    length = evaluate(operand.values[0]) if isinstance(operand, plans.HostOperand) else None
+    return _tensor(operand.tensor, evaluate)._replace(length=length)
 
 
 def _streaming(outputs: Sequence[plans.Tensor], evaluate: Evaluate) -> Needs:

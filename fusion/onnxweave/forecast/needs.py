@@ -39,7 +39,7 @@ def needs_of(
         made = [
             t.bytes for v, t in zip(node.outputs, op.outputs, strict=True) if t and v in results
         ]
-        written += sum(made)
+        written += op.y.bytes * (node.outputs[0] in results) if op.shares_cache else sum(made)
         inputs = [viewed.get(value, value) for value in node.inputs]
         if is_view(op) and not made:
             viewed[node.outputs[0]] = inputs[0]

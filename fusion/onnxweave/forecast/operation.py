@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from onnxweave.analysis.contrib_shapes import GROUPED, TOTAL_LENGTH
 from onnxweave.analysis.dependences import operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.cost.work import Unit
@@ -31,6 +32,7 @@ _UNSIZED = (ir.DataType.UNDEFINED, ir.DataType.STRING)
 class Tensor(NamedTuple):
     dtype: ir.DataType
     shape: tuple[Any, ...]
+    length: Any = None  # What it holds, if it is GroupQueryAttention's total length.
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -49,7 +51,8 @@ class Tensor(NamedTuple):
         return 0 if self.dtype in _UNSIZED else count * self.dtype.bitwidth // 8
 
     def at(self, evaluate: Callable[[Size], int]) -> Tensor:
-        return Tensor(self.dtype, tuple(max(evaluate(size), 0) for size in self.shape))
+        shape = tuple(max(evaluate(size), 0) for size in self.shape)
+        return Tensor(self.dtype, shape, self.length and evaluate(self.length))
 
 
 UNKNOWN = Tensor(ir.DataType.UNDEFINED, ())
@@ -92,8 +95,26 @@ class Operation(NamedTuple):
     def read(self, position: int) -> int:
         """The bytes that it needs of an input."""
         tensor = self.input(position) or UNKNOWN
+        if self.name == GROUPED and position in (3, 4) and len(tensor.shape) == 4:
+            return tensor.bytes * self.cached_keys // max(tensor.shape[2], 1)
         is_picked = position in _PICKED_FROM.get(self.name, ())
         return tensor.bytes_of(min(tensor.count, self.y.count)) if is_picked else tensor.bytes
+
+    @property
+    def shares_cache(self) -> bool:
+        """A past that is as long as the present is taken to be the same buffer."""
+        present = self.outputs[1] if len(self.outputs) > 1 and self.name == GROUPED else None
+        return present is not None and self.shape(3)[2:3] == present.shape[2:3]
+
+    @property
+    def cached_keys(self) -> int:
+        """Those that GroupQueryAttention's queries see. Without a total, the cache is full."""
+        rows, window = (*self.shape(3)[2:3], 0)[0], self.get("local_window_size", -1)
+        total = (self.input(TOTAL_LENGTH) or UNKNOWN).length
+        before = (
+            rows - self.shares_cache * self.x.shape[1] if total is None else total - self.x.shape[1]
+        )
+        return int(max(min(before, rows, window - 1 if window > 0 else rows), 0))
 
     def at(self, evaluate: Callable[[Size], int]) -> Operation:
         inputs, outputs = (tuple(t and t.at(evaluate) for t in side) for side in self[3:])
@@ -109,7 +130,11 @@ def operation_of(
         if value is None or value.name == "":
             return None
         kind = facts.types.get(value)
-        return Tensor((dtypes or {}).get(value, kind.dtype), kind.shape) if kind else UNKNOWN
+        is_total = operator_name(node) == GROUPED and value in node.inputs[TOTAL_LENGTH:][:1]
+        length = facts.length(value) if is_total else None
+        if kind is None:
+            return UNKNOWN
+        return Tensor((dtypes or {}).get(value, kind.dtype), kind.shape, length)
 
     return Operation(
         operator_name(node),

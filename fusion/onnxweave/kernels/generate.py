@@ -45,6 +45,7 @@ class Source:
     arch: str  # The oldest that it can be compiled for.
     threads: int
     work: Work
+    counters: int = 0  # If it uses any of the plan's, it takes their address after the tensors.
 
 
 def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size], int]) -> Source:
@@ -66,7 +67,7 @@ def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size],
     ]
     header = f'extern "C" __global__ void __launch_bounds__(block_threads) {ENTRY}('
     lines = [
-        _prelude(kernel.header, writer.index_type, threads),
+        prelude(kernel.header, writer.index_type, threads),
         header + ", ".join(parameters) + ") {",
         *writer.lines,
         "}\n",
@@ -80,7 +81,7 @@ def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size],
 
 
 @functools.cache
-def _prelude(matrix_header: str, index_type: str, threads: int) -> str:
+def prelude(matrix_header: str, index_type: str, threads: int) -> str:
     folder = files(__package__)
     texts = [
         f"constexpr int block_threads = {threads};",

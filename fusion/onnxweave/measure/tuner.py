@@ -198,4 +198,5 @@ class Tuner:
 
 def _main_sites(plan: Plan) -> list[Site]:
     """Not those of an attention operator, whose inputs no run of the model would show."""
-    return [call.sites[0] for call in plan.calls if call.sites[0].group.nodes == call.nodes]
+    found = (call.sites[0] for call in plan.calls if call.sites[0].group.nodes == call.nodes)
+    return [site for site in found if site.region.steps]

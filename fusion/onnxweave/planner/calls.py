@@ -27,6 +27,10 @@ class Delegated:
     attributes: Mapping[str, Any]
     inputs: tuple[ir.Value | None, ...]
     last: ir.Node  # Whose results it gives.
+    before: tuple[ir.Node, ...] = ()  # What no branch needs to compute, if it is a call's subject.
+    lengths: Mapping[int, Size] = field(
+        default_factory=dict
+    )  # The inputs that it reads on the CPU.
 
     @property
     def outputs(self) -> tuple[ir.Value | None, ...]:
@@ -86,21 +90,21 @@ def call_of(
     needs: Mapping[Size, str] | None = None,
 ) -> Call:
     """For the nodes of `subject`, which is the only branch unless others are given."""
-    nodes = subject.group.nodes if isinstance(subject, Site) else (subject.node,)
-    branches, ours = tuple(branches) or (Branch((subject,)),), facts.operators.keys() & nodes
+    nodes = subject.group.nodes if isinstance(subject, Site) else (*subject.before, subject.node)
+    branches = tuple(branches) or (Branch((subject,)),)
     steps = [step for branch in branches for step in branch.steps]
     written = (v for maker in (*nodes, *steps) for v in maker.outputs if v and v.name)
     made = dict.fromkeys(written)
     roots = (b.views.get(v, v) for b in branches for step in b.steps for v in step.inputs if v)
     read = outside(roots, made)
-    measured = outside((v for n in nodes if n in ours for v in tensors_needed(n, facts)), made)
+    measured = outside((v for n in nodes for v in tensors_needed(n, facts)), made)
     binder = _Binder(facts, dict.fromkeys([*read, *measured]))
     own = {value: kind for branch in branches for value, kind in branch.types.items()}
     kinds = {**{v: facts.types[v] for v in (*read, *made) if v not in own}, **own}
     types = {v: TensorType(k.dtype, tuple(map(binder.bind, k.shape))) for v, k in kinds.items()}
     for size in (
         *(branch.condition for branch in branches),
-        *(size for step in steps if isinstance(step, Site) for size in step.sizes.values()),
+        *(size for s in steps for size in (s.sizes if isinstance(s, Site) else s.lengths).values()),
     ):
         binder.bind(size)
 

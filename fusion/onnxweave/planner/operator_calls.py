@@ -7,13 +7,18 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxweave.analysis.case import Case
+from onnxweave.analysis.dependences import all_nodes
 from onnxweave.analysis.facts import Facts
 from onnxweave.attention.found import Attention
+from onnxweave.attention.grouped import is_grouped, read_grouped
 from onnxweave.attention.match import find_attention
 from onnxweave.errors import Error, Unsupported
+from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.planner import ranges
 from onnxweave.planner.attention_calls import AttentionCall
 from onnxweave.planner.calls import Call
+from onnxweave.planner.grouped_calls import GroupedCall, Limits
 from onnxweave.planner.groups import Group
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.policy import Evidence, Policy
@@ -22,14 +27,54 @@ from onnxweave.planner.times import MARGIN
 from onnxweave.runtime.format import MAX_FUNCTIONS
 
 TOO_MANY = f"a model can hold at most {MAX_FUNCTIONS} different fused kernels"
+_READ_PACKED = "the attention after it reads the packed tensor"
 _STAYS_FOLDED = (
     f"it stays ORT's own operator: our kernels are not estimated to be {MARGIN} times as fast at"
     " a typical size. --matmul own takes it"
 )
 
 
+class GroupedChoices:
+    """Made before the graph is grouped, because such a call takes in the Split before it."""
+
+    def __init__(
+        self,
+        graph: ir.Graph,
+        facts: Facts,
+        cases: Sequence[Case],
+        policy: Policy,
+        evidence: Evidence,
+    ) -> None:
+        self.taken: dict[ir.Node, tuple[GroupedCall, Limits | None]] = {}
+        self.left: dict[ir.Node, str] = {}
+        gpu, known = (
+            MatrixOptions.for_targets(policy.targets, False).gpu,
+            dict[str, Limits | None](),
+        )
+        for node in filter(is_grouped, all_nodes(graph) if policy.matmul != "library" else ()):
+            try:
+                if reason := evidence.rejections.nodes.get(str(node.name)):
+                    raise Unsupported(reason)
+                plan = GroupedCall(read_grouped(node, facts), facts, gpu)
+                if policy.matmul != "own":
+                    if (key := plan.sized_kind(cases)) not in known:
+                        known[key] = plan.winning_limits(cases, policy.targets)
+                    if known[key] is None:
+                        raise Unsupported(_STAYS_FOLDED)
+                self.taken[node] = plan, known[key] if policy.matmul != "own" else None
+            except Unsupported as objection:
+                self.left[node] = str(objection)
+
+    @property
+    def splits(self) -> dict[str, str]:
+        """By name, with the reason that no group gets them."""
+        found = (plan.found.split for plan, _ in self.taken.values())
+        return {str(split.name): _READ_PACKED for split in found if split}
+
+
 @dataclass(frozen=True)
 class OperatorCalls:
+    grouped: GroupedChoices
     by_case: Sequence[KernelFacts]  # Made for each typical size.
     policy: Policy
     evidence: Evidence
@@ -39,6 +84,9 @@ class OperatorCalls:
 
     def of(self, graph: ir.Graph, facts: Facts) -> Iterator[tuple[ir.Node, Call | str]]:
         """Each operator with its call, which has no name yet, or with the reason for none."""
+        yield from self.grouped.left.items()
+        for node, (plan, limits) in self.grouped.taken.items():
+            yield node, plan.call("", limits) if self._has_room(plan.kind) else TOO_MANY
         for found in find_attention(graph, facts):
             if found.is_operator and self.policy.matmul != "library":
                 try:
@@ -56,8 +104,13 @@ class OperatorCalls:
             if plan.kind not in known:
                 known[plan.kind] = None if is_forced else plan.winning_ranges(self.policy.targets)
             if is_forced or known[plan.kind] is not None:
-                if len(self.kinds | {plan.kind}) > MAX_FUNCTIONS:
+                if not self._has_room(plan.kind):
                     raise Unsupported(TOO_MANY)
-                self.kinds.add(plan.kind)
                 return plan.call("", known[plan.kind])
         raise Unsupported(_STAYS_FOLDED)
+
+    def _has_room(self, kind: str) -> bool:
+        """If so, it is taken."""
+        if len(self.kinds) < MAX_FUNCTIONS:
+            self.kinds.add(kind)
+        return kind in self.kinds

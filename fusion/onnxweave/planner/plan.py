@@ -25,7 +25,7 @@ from onnxweave.planner.groups import ALONE, Group, find_groups
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.multi_head_branch import MultiHeadBranch
 from onnxweave.planner.neighbours import is_product, products_among
-from onnxweave.planner.operator_calls import TOO_MANY, OperatorCalls
+from onnxweave.planner.operator_calls import TOO_MANY, GroupedChoices, OperatorCalls
 from onnxweave.planner.policy import SLACK, Evidence, Policy, Rejections
 from onnxweave.planner.regions import Site, lift, scheduled
 from onnxweave.planner.rivals import Choice, Rivals
@@ -92,6 +92,7 @@ class Planner:
         self._schedules, self._survey = schedules, survey
         self._cases = [facts.typical, *map(facts.case, policy.cases[1:])]
         self._matrix = MatrixOptions.for_targets(policy.targets, policy.tf32)
+        self._grouped = GroupedChoices(graph, facts, self._cases, policy, evidence)
         self._sites: dict[tuple[Group, Case], Site] = {}
         self._choices: dict[str, Choice] = {}
         self._multi_heads: dict[tuple[Group, Case], MultiHeadBranch | None] = {}
@@ -128,13 +129,16 @@ class Planner:
             branches = self._branches(site, layout.facts)
             calls.append(call_of(f"{CALL_PREFIX}{len(calls)}", site, layout.facts, branches))
         makers = list(map(self._without_products, self._cases))
-        operators = OperatorCalls(makers, self._policy, self._evidence, self._site, kinds)
+        operators = OperatorCalls(
+            self._grouped, makers, self._policy, self._evidence, self._site, kinds
+        )
         for node, outcome in operators.of(self._graph, self._facts):
             if isinstance(outcome, str):
                 skipped[node] = outcome
             else:
                 calls.append(replace(outcome, name=f"{CALL_PREFIX}{len(calls)}"))
-                del skipped[node]
+                for inner in outcome.nodes:
+                    del skipped[inner]
         gains = {
             str(n.name): gain for n in skipped if (gain := self._gains.get(str(n.name), 0)) > 0
         }
@@ -149,7 +153,7 @@ class Planner:
         rejected = {**self._evidence.rejections.nodes, **excluded}
         absorbed = _still_absorbed(self._survey, facts, rejected)
         reserved = dict.fromkeys(absorbed, "ORT folds it into a neighbour by itself")
-        grouping = find_groups(self._graph, facts, {**reserved, **rejected})
+        grouping = find_groups(self._graph, facts, {**reserved, **self._grouped.splits, **rejected})
         sites, faults = [], []
         for group in grouping.groups:
             try:
