@@ -29,6 +29,7 @@ POSITIONS: Mapping[str, int] = {
     "query_norm": 14,
     "key_norm": 15,
 }
+RESULTS = "result", "present_key", "present_value"
 _NOT_TAKEN = {
     9: "position_ids",
     10: "attention_bias",

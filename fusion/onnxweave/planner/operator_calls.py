@@ -18,7 +18,8 @@ from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.planner import ranges
 from onnxweave.planner.attention_calls import AttentionCall
 from onnxweave.planner.calls import Call
-from onnxweave.planner.grouped_calls import GroupedCall, Limits
+from onnxweave.planner.grouped_calls import GroupedCall
+from onnxweave.planner.grouped_limits import Limits, winning_limits
 from onnxweave.planner.groups import Group
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.policy import Evidence, Policy
@@ -47,21 +48,19 @@ class GroupedChoices:
     ) -> None:
         self.taken: dict[ir.Node, tuple[GroupedCall, Limits | None]] = {}
         self.left: dict[ir.Node, str] = {}
-        gpu, known = (
+        gpu, is_forced = (
             MatrixOptions.for_targets(policy.targets, False).gpu,
-            dict[str, Limits | None](),
+            policy.matmul == "own",
         )
         for node in filter(is_grouped, all_nodes(graph) if policy.matmul != "library" else ()):
             try:
                 if reason := evidence.rejections.nodes.get(str(node.name)):
                     raise Unsupported(reason)
-                plan = GroupedCall(read_grouped(node, facts), facts, gpu)
-                if policy.matmul != "own":
-                    if (key := plan.sized_kind(cases)) not in known:
-                        known[key] = plan.winning_limits(cases, policy.targets)
-                    if known[key] is None:
-                        raise Unsupported(_STAYS_FOLDED)
-                self.taken[node] = plan, known[key] if policy.matmul != "own" else None
+                found = read_grouped(node, facts)
+                limits = None if is_forced else winning_limits(found, cases, gpu, policy.targets)
+                if not (is_forced or limits):
+                    raise Unsupported(_STAYS_FOLDED)
+                self.taken[node] = GroupedCall(found, facts, gpu), limits
             except Unsupported as objection:
                 self.left[node] = str(objection)
 

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 from onnx_ir import DataType
 
 import onnxweave
-from onnxweave.attention.grouped import POSITIONS, shapes_of
+from onnxweave.attention.grouped import POSITIONS, RESULTS, shapes_of
 from onnxweave.cost.gpus import target_named
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.emulator.launch import launch
@@ -19,7 +19,6 @@ from onnxweave.kernels.matrix import grouped
 from onnxweave.kernels.matrix.grouped import Extents, Form
 
 H100 = target_named("H100")
-RESULTS = "result", "present_key", "present_value"
 _TOLERANCES = {DataType.FLOAT16: 3e-3, DataType.BFLOAT16: 2.5e-2}
 _POSITIONS = 5000
 
