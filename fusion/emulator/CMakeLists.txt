@@ -2,8 +2,8 @@ find_package(Threads REQUIRED)
 
 add_library(onnxweave_emulator SHARED
   access.c collectives.c copies.c driver_context.c driver_errors.c driver_memory.c driver_module.c
-  fault.c fiber.c matrix.c matrix_avx2.c mbarrier.c memory.c print.c races.c rounding.c scheduler.c
-  synchronize.c trace.c)
+  fault.c fiber.c footprint.c matrix.c matrix_avx2.c mbarrier.c memory.c overlap.c print.c races.c
+  rounding.c scheduler.c synchronize.c trace.c)
 target_compile_definitions(onnxweave_emulator PRIVATE _GNU_SOURCE)
 # rounding.c depends on every operation being rounded as it is written.
 target_compile_options(onnxweave_emulator PRIVATE -O3 -ffp-contract=off -frounding-math)

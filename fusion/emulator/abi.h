@@ -44,6 +44,9 @@ typedef struct {
   uint64_t address, count, host;
 } Site;
 
+/* In an `access`: a load with .nc, which ptxas may move above `griddepcontrol.wait`. */
+#define NON_COHERENT 16u
+
 #define EXCHANGE_WORDS 36
 
 typedef struct {
@@ -91,6 +94,7 @@ typedef enum {
   FAULT_TRAP,
   FAULT_STACK_OVERFLOW,
   FAULT_RACE,
+  FAULT_GLOBAL_RACE,
 } FaultKind;
 
 #define MESSAGE_BYTES 1024

@@ -75,6 +75,10 @@ EXPORT void* onnxweave_emulator_resolve(Thread* thread, Site* site, uint64_t giv
     fail(thread, kind, line, "%s %s of %u bytes at offset %jd of %.200s, which holds %ju bytes",
          SPACE_NAMES[space], verb, size, (intmax_t)offset, buffer.name, (uintmax_t)buffer.size);
 
+  if (space == SPACE_GLOBAL && thread->machine->overlap.footprint) {
+    watch_global(thread, address, size, access, line);
+    site = NULL; /* so that the next access comes here too */
+  }
   /* A Site serves all threads, so it cannot hold a generic pointer to one thread's local memory. */
   if (site && (space != SPACE_LOCAL || stated == SPACE_LOCAL)) {
     uint64_t first = offset & (size - 1);

@@ -1,4 +1,5 @@
-/* The stand-in for libcuda: one sm_90 device, on which every call completes before it returns. */
+/* The stand-in for libcuda: one sm_90 device, on which every call completes before it returns,
+ * but for a launch that lets the next one start early: see overlap.h. */
 #pragma once
 
 #include "abi.h"
@@ -32,6 +33,8 @@ typedef enum { CUDA_RESULTS(ENUMERATOR) } CUresult;
 /* Returns `result`, and keeps the detail for the calling thread's cuGetErrorString. */
 __attribute__((format(printf, 2, 3))) CUresult explain(CUresult result, const char* format, ...);
 bool has_context(void);
+/* Ends this thread's unfinished launch, as every call must that is ordered after it. */
+CUresult finish_work(void);
 
 #define REQUIRE(condition, result, ...)                    \
   do {                                                     \
@@ -42,3 +45,8 @@ bool has_context(void);
 #define REQUIRE_CONTEXT()                                                                      \
   REQUIRE(has_context(), CUDA_ERROR_INVALID_CONTEXT, "%s: this thread has no current context", \
           __func__)
+#define FINISH_WORK()                  \
+  do {                                 \
+    CUresult finished = finish_work(); \
+    if (finished) return finished;     \
+  } while (0)

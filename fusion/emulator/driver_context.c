@@ -1,5 +1,4 @@
-/* The device, its one context, and streams, which order nothing because every call is synchronous.
- */
+/* The device, its one context, and streams, for which the calling thread stands. */
 #include <stdatomic.h>
 #include <stdio.h>
 
@@ -144,7 +143,7 @@ EXPORT CUresult cuCtxGetId(void* context, unsigned long long* id) {
 
 EXPORT CUresult cuCtxSynchronize(void) {
   REQUIRE_CONTEXT();
-  return CUDA_SUCCESS;
+  return finish_work();
 }
 
 EXPORT CUresult cuStreamCreate(void** stream, unsigned flags) {
@@ -168,7 +167,7 @@ EXPORT CUresult cuStreamDestroy_v2(void* stream) {
 
 EXPORT CUresult cuStreamSynchronize(void* stream) {
   if ((uintptr_t)stream <= LAST_SPECIAL_STREAM) REQUIRE_CONTEXT();
-  return CUDA_SUCCESS;
+  return finish_work();
 }
 
 EXPORT CUresult cuStreamGetCtx(void* stream, void** context) {

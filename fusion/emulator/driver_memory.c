@@ -24,13 +24,15 @@ EXPORT CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned flags) {
 }
 
 EXPORT CUresult cuMemFree_v2(void* address) {
+  CUresult finished = finish_work();
   REQUIRE(!address || !onnxweave_emulator_free(address), CUDA_ERROR_INVALID_VALUE,
           "cuMemFree: %p is not an allocation", address);
-  return CUDA_SUCCESS;
+  return finished;
 }
 
 static CUresult copy(void* target, const void* source, size_t bytes) {
   REQUIRE_CONTEXT();
+  FINISH_WORK();
   if (!bytes) return CUDA_SUCCESS;
   REQUIRE_POINTER(target);
   REQUIRE_POINTER(source);
@@ -59,6 +61,7 @@ EXPORT CUresult cuMemsetD32Async(void* target, unsigned value, size_t count, voi
   REQUIRE_CONTEXT();
   size_t bytes = count * sizeof value;
   REQUIRE_DEVICE_MEMORY(target, bytes);
+  FINISH_WORK();
   for (size_t i = 0; i < count; i++) ((unsigned*)target)[i] = value;
   return CUDA_SUCCESS;
 }
@@ -69,6 +72,7 @@ EXPORT CUresult cuStreamWaitValue32_v2(void* stream, void* address, uint32_t val
   REQUIRE_CONTEXT();
   REQUIRE_DEVICE_MEMORY(address, sizeof value);
   REQUIRE(how == 0, CUDA_ERROR_NOT_SUPPORTED, "the emulator has only CU_STREAM_WAIT_VALUE_GEQ");
+  FINISH_WORK();
   while ((int32_t)(*(volatile uint32_t*)address - value) < 0)
     nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
   return CUDA_SUCCESS;
@@ -77,6 +81,7 @@ EXPORT CUresult cuStreamWaitValue32_v2(void* stream, void* address, uint32_t val
 EXPORT CUresult cuMemsetD8_v2(void* target, unsigned char value, size_t bytes) {
   REQUIRE_CONTEXT();
   REQUIRE_DEVICE_MEMORY(target, bytes);
+  FINISH_WORK();
   if (bytes) memset(target, value, bytes);
   return CUDA_SUCCESS;
 }

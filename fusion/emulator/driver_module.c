@@ -10,9 +10,26 @@
 #include <string.h>
 
 #include "driver.h"
+#include "overlap.h"
 
 #define MAX_DYNAMIC_SHARED_SIZE_BYTES 8
 #define PREFERRED_SHARED_MEMORY_CARVEOUT 9
+#define PROGRAMMATIC_STREAM_SERIALIZATION 6
+
+typedef struct {
+  int id;
+  union {
+    int value;
+    uint64_t room[8];
+  };
+} LaunchAttribute;
+
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+} LaunchConfig;
 
 /* Sets *program, which lives as long as the module, or else writes `message`. */
 typedef void Compiler(uint64_t module, const char* ptx, const char* entry, const Program** program,
@@ -32,6 +49,7 @@ struct Module {
   Module* next;
   Function* functions;
   uint64_t id;
+  bool may_overlap;
   char ptx[];
 };
 
@@ -53,7 +71,14 @@ static const CUresult FAULT_RESULTS[] = {
     [FAULT_TRAP] = CUDA_ERROR_LAUNCH_FAILED,
     [FAULT_STACK_OVERFLOW] = CUDA_ERROR_LAUNCH_FAILED,
     [FAULT_RACE] = CUDA_ERROR_LAUNCH_FAILED,
+    [FAULT_GLOBAL_RACE] = CUDA_ERROR_LAUNCH_FAILED,
 };
+
+static CUresult result_of(const Fault* fault) {
+  return fault ? explain(FAULT_RESULTS[fault->kind], "%s", fault->message) : CUDA_SUCCESS;
+}
+
+CUresult finish_work(void) { return result_of(finish_launches()); }
 
 EXPORT void onnxweave_emulator_connect(Compiler* function) { compiler = function; }
 
@@ -94,6 +119,7 @@ EXPORT CUresult cuModuleLoadData(Module** loaded, const char* image) {
   Module* module = calloc(1, sizeof *module + strlen(image) + 1);
   REQUIRE(module, CUDA_ERROR_OUT_OF_MEMORY, "no memory for the module");
   strcpy(module->ptx, image);
+  module->may_overlap = strstr(image, "griddepcontrol") != NULL;
   pthread_mutex_lock(&lock);
   module->id = ++last_id;
   module->next = modules;
@@ -103,6 +129,7 @@ EXPORT CUresult cuModuleLoadData(Module** loaded, const char* image) {
 }
 
 EXPORT CUresult cuModuleUnload(Module* module) {
+  CUresult finished = finish_work();
   pthread_mutex_lock(&lock);
   Module** link = link_to(module);
   bool known = *link != NULL;
@@ -114,7 +141,7 @@ EXPORT CUresult cuModuleUnload(Module* module) {
     free(function);
   }
   free(module);
-  return CUDA_SUCCESS;
+  return finished;
 }
 
 static CUresult find_function(Function** found, Module* module, const char* name) {
@@ -185,15 +212,20 @@ static uint32_t shared_limit(const Function* function, const Program* program) {
   return total < MAX_SHARED_LIMIT ? total : MAX_SHARED_LIMIT;
 }
 
-EXPORT CUresult cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y,
-                               unsigned grid_z, unsigned block_x, unsigned block_y,
-                               unsigned block_z, unsigned shared_bytes, void* stream,
-                               void** arguments, void** extra) {
-  (void)stream;
+EXPORT CUresult cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments,
+                                 void** extra) {
   REQUIRE_CONTEXT();
+  REQUIRE_POINTER(config);
   REQUIRE(function, CUDA_ERROR_INVALID_HANDLE, "cuLaunchKernel: the function is null");
   REQUIRE(!extra, CUDA_ERROR_NOT_SUPPORTED,
           "the emulator takes arguments in kernelParams, not in extra");
+  LaunchKind kind = function->module->may_overlap ? LAUNCH_WATCHED : LAUNCH_PLAIN;
+  for (unsigned i = 0; i < config->attribute_count; i++) {
+    const LaunchAttribute* attribute = &config->attributes[i];
+    REQUIRE(attribute->id == PROGRAMMATIC_STREAM_SERIALIZATION, CUDA_ERROR_NOT_SUPPORTED,
+            "the emulator has no launch attribute %d", attribute->id);
+    if (attribute->value) kind = LAUNCH_EARLY;
+  }
   CUresult compiled = function->program ? CUDA_SUCCESS : compile(function);
   if (compiled) return compiled;
   const Program* program = function->program;
@@ -201,12 +233,18 @@ EXPORT CUresult cuLaunchKernel(Function* function, unsigned grid_x, unsigned gri
     REQUIRE(arguments && arguments[i], CUDA_ERROR_INVALID_VALUE, "argument %u of %s is missing", i,
             program->name);
 
-  Shape shape = {{grid_x, grid_y, grid_z},
-                 {block_x, block_y, block_z},
-                 shared_bytes,
-                 shared_limit(function, program)};
-  Fault fault;
-  REQUIRE(!onnxweave_emulator_launch(program, &shape, arguments, &fault), FAULT_RESULTS[fault.kind],
-          "%s", fault.message);
-  return CUDA_SUCCESS;
+  Shape shape = {.shared_bytes = config->shared_bytes,
+                 .shared_limit = shared_limit(function, program)};
+  memcpy(shape.grid, config->grid, sizeof shape.grid);
+  memcpy(shape.block, config->block, sizeof shape.block);
+  return result_of(queue_launch(program, &shape, arguments, kind));
+}
+
+EXPORT CUresult cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y,
+                               unsigned grid_z, unsigned block_x, unsigned block_y,
+                               unsigned block_z, unsigned shared_bytes, void* stream,
+                               void** arguments, void** extra) {
+  LaunchConfig config = {
+      {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream, NULL, 0};
+  return cuLaunchKernelEx(&config, function, arguments, extra);
 }

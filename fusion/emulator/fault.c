@@ -19,6 +19,7 @@ static const char* const KIND_NAMES[] = {
     [FAULT_TRAP] = "trap",
     [FAULT_STACK_OVERFLOW] = "stack overflow",
     [FAULT_RACE] = "race on shared memory",
+    [FAULT_GLOBAL_RACE] = "race on global memory",
 };
 
 static void append(Fault* fault, const char* format, va_list details) {

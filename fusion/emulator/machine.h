@@ -3,6 +3,7 @@
 
 #include "abi.h"
 #include "fiber.h"
+#include "footprint.h"
 #include "shadow.h"
 
 #define FOR_EACH_BIT(bit, mask)           \
@@ -88,6 +89,30 @@ typedef struct {
   uint32_t votes, voters;
 } Barrier;
 
+/* An access to global memory that may come before the previous launch has ended. */
+typedef struct {
+  Thread* thread;
+  uint64_t address;
+  uint32_t size, line, block[3];
+  bool stores, is_lifted;
+} EarlyAccess;
+
+#define MAX_UNCHECKED 8192
+
+typedef struct {
+  uint32_t waited[MAX_THREADS / WARP_SIZE]; /* a bit for each thread */
+  Stamp first_wait;
+  bool has_signalled;
+} BlockOverlap;
+
+/* See overlap.h. */
+typedef struct {
+  Footprint* footprint; /* NULL unless global memory is watched */
+  bool is_early, has_waited;
+  uint32_t unchecked_count;
+  BlockOverlap block;
+} Overlap;
+
 struct Machine {
   BlockState block;
   const Program* program;
@@ -110,7 +135,10 @@ struct Machine {
   uint16_t free_stacks[MAX_THREADS];
   uint32_t free_stack_count, newest_stack;
   Fiber host, newest;
+  Thread* stopped; /* the one with which an unfinished launch goes on */
   Machine* next_idle;
+  Overlap overlap;
+  EarlyAccess unchecked[MAX_UNCHECKED]; /* made while the previous launch is unfinished */
   _Alignas(64) double factors[2][16 * 256]; /* for matrix.c: too large for a fiber's stack */
   _Alignas(16) uint8_t shared[MAX_SHARED_BYTES];
 };
@@ -123,6 +151,10 @@ static inline bool is_shared(const Machine* machine, const uint8_t* host) {
 static inline bool any_ready(const Machine* machine) {
   return machine->ready_head != machine->ready_tail;
 }
+/* NULL, with `fault` set, if the launch cannot begin. */
+Machine* start_machine(const Program* program, const Shape* shape, void** arguments, Fault* fault);
+void run_machine(Machine* machine);
+void return_machine(Machine* machine);
 Turn give_way(Thread* thread);
 EXPORT void onnxweave_emulator_pause(Thread* thread);
 
@@ -154,6 +186,9 @@ void watch_row_load(Thread* thread, const uint8_t* host);
 void land_copy(Thread* thread, uint32_t offset, uint32_t size);
 EXPORT void onnxweave_emulator_watch(Thread* thread, const uint8_t* host, uint32_t size,
                                      uint32_t access, uint32_t line);
+
+/* overlap.c */
+void watch_global(Thread* thread, uint64_t address, uint32_t size, uint32_t access, uint32_t line);
 
 /* copies.c */
 void land_all_copies(Machine* machine);

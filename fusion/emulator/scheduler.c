@@ -30,6 +30,7 @@ static void begin_block(Machine* machine) {
     machine->warps[i].meeting_count = 0;
   }
   memset(machine->barriers, 0, sizeof machine->barriers);
+  machine->overlap.block = (BlockOverlap){0};
   land_all_copies(machine);
   order_block(machine);
   memset(machine->shared, POISON, machine->block.total_smem_size);
@@ -129,7 +130,7 @@ static Machine* take_machine(void) {
   return NULL;
 }
 
-static void return_machine(Machine* machine) {
+void return_machine(Machine* machine) {
   free(machine->sites);
   land_all_copies(machine);
   free(machine->local);
@@ -200,22 +201,37 @@ static bool set_up(Machine* machine, const Program* program, const Shape* shape,
   return true;
 }
 
+Machine* start_machine(const Program* program, const Shape* shape, void** arguments, Fault* fault) {
+  if (check_shape(program, shape, fault)) return NULL;
+  Machine* machine = take_machine();
+  if (machine && set_up(machine, program, shape, arguments)) {
+    machine->fault = fault;
+    machine->overlap = (Overlap){0};
+    begin_block(machine);
+    return machine;
+  }
+  if (machine) return_machine(machine);
+  refuse(program, fault, FAULT_NO_MEMORY, "the host is out of memory");
+  return NULL;
+}
+
+void run_machine(Machine* machine) {
+  Thread* stopped = machine->stopped;
+  machine->stopped = NULL;
+  fenv_t callers; /* ONNX Runtime can be told to flush subnormals on its threads */
+  fegetenv(&callers);
+  fesetenv(FE_DFL_ENV);
+  fiber_switch(&machine->host, stopped ? &stopped->fiber : new_fiber(machine));
+  fesetenv(&callers);
+}
+
 uint32_t onnxweave_emulator_launch(const Program* program, const Shape* shape, void** arguments,
                                    Fault* fault) {
   fault->kind = FAULT_NONE;
-  if (check_shape(program, shape, fault)) return fault->kind;
-  Machine* machine = take_machine();
-  if (machine && set_up(machine, program, shape, arguments)) {
-    fenv_t callers; /* ONNX Runtime can be told to flush subnormals on its threads */
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV);
-    machine->fault = fault;
-    begin_block(machine);
-    fiber_switch(&machine->host, new_fiber(machine));
-    fesetenv(&callers);
-  } else {
-    refuse(program, fault, FAULT_NO_MEMORY, "the host is out of memory");
+  Machine* machine = start_machine(program, shape, arguments, fault);
+  if (machine) {
+    run_machine(machine);
+    return_machine(machine);
   }
-  if (machine) return_machine(machine);
   return fault->kind;
 }

@@ -9,7 +9,6 @@ static bool find_functions(Driver* driver, Error* error) {
   }
   DRIVER_FUNCTIONS(FIND)
 #undef FIND
-  *(void**)&driver->cuLaunchKernelEx = dlsym(driver->library, "cuLaunchKernelEx");
   return true;
 }
 

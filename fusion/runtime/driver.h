@@ -57,6 +57,7 @@ typedef struct {
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor, "", int*, CUfunction, int threads, size_t)     \
   X(cuLaunchKernel, "", CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     unsigned shared_bytes, CUstream, void** arguments, void** extra)                            \
+  X(cuLaunchKernelEx, "", const CUlaunchConfig*, CUfunction, void** arguments, void** extra)    \
   X(cuMemAlloc, "_v2", CUdeviceptr*, size_t)                                                    \
   X(cuMemFree, "_v2", CUdeviceptr)                                                              \
   X(cuMemcpyHtoD, "_v2", CUdeviceptr, const void*, size_t)                                      \
@@ -70,8 +71,6 @@ typedef struct {
 #define DECLARE(name, suffix, ...) int (*name)(__VA_ARGS__);
   DRIVER_FUNCTIONS(DECLARE)
 #undef DECLARE
-  // NULL in the emulator, where no launch overlaps another.
-  int (*cuLaunchKernelEx)(const CUlaunchConfig*, CUfunction, void** arguments, void** extra);
 } Driver;
 
 // Opens and initialises the library at `path`, or the system's driver if that is NULL.

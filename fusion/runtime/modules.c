@@ -138,7 +138,7 @@ bool function_launch(const Driver* driver, Function* function, const Geometry* g
                      CUstream stream, void** arguments, Error* error) {
   if (!allow_shared(driver, function, geometry->shared_bytes, error)) return false;
   const unsigned *grid = geometry->grid, *block = geometry->block;
-  if (geometry->starts_early && driver->cuLaunchKernelEx) {
+  if (geometry->starts_early) {
     CUlaunchAttribute early = {.id = CU_LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, .value = 1};
     CUlaunchConfig config = {.shared_bytes = geometry->shared_bytes,
                              .stream = stream,

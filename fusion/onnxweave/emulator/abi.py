@@ -20,6 +20,7 @@ MESSAGE_BYTES = 1024
 MAX_SHARED_BYTES = 227 << 10
 SHADOW_PLANE_BYTES = 4 * (MAX_SHARED_BYTES + 80)
 MAX_THREADS = 1024
+NON_COHERENT = 16
 ELEMENTS = (
     "f16",
     "bf16",
@@ -50,6 +51,7 @@ FAULT_KINDS = (
     "trap",
     "stack overflow",
     "race",
+    "global race",
 )
 
 

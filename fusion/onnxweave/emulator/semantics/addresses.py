@@ -71,7 +71,8 @@ def resolve(step: Step, address: Value, space: str, size: int, writes: bool) -> 
         host = frame.local_memory().at(site.at(abi.Site.host.offset).load("i64"))
     else:
         host = site.at(abi.Site.host.offset).load("ptr")
-    kind = builder.word(_describe(size, space, writes))
+    lifted = abi.NON_COHERENT * ("nc" in step.instruction.modifiers or step.opcode == "ldu")
+    kind = builder.word(_describe(size, space, writes) | lifted)
     arguments = frame.thread, site, address, kind, builder.word(step.line)
     pointer = builder.rare_helper(missed, host.at(offset), "resolve", *arguments)
     if frame.unit.traced and space in ("generic", "global", "shared"):

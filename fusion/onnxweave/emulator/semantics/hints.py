@@ -1,4 +1,4 @@
-"""Instructions that bear on speed or on other launches, and cannot change a result here."""
+"""Instructions that bear only on speed, or on other launches (`fusion/emulator/overlap.h`)."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ def _count_event(step: Step) -> None:
 
 
 def _order_launches(step: Step) -> None:
-    step.choice(("launch_dependents", "wait"), "action")  # Launches never overlap.
+    action = step.choice(("launch_dependents", "wait"), "action")
+    step.builder.helper("void", action, step.frame.thread)
 
 
 HANDLERS: dict[str, Handler] = {
