@@ -25,7 +25,7 @@ from onnxweave.forecast.timeline import Forecast
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer
-from onnxweave.measure.programs import KernelStep, Program, ProgramWriter
+from onnxweave.measure.programs import KernelStep, Program, ProgramWriter, bound
 from onnxweave.measure.replay import load_code
 from onnxweave.measure.timing import samples_in_turn
 from onnxweave.measure.unfused import site_of_one, write_call, write_view
@@ -135,7 +135,9 @@ def _in_order(
 def _ours(
     program: Program, inputs: Mapping[str, Array], stream: Stream, arch: str
 ) -> tuple[Replay, Array]:
-    addresses = {buffer.name: stream.allocate(buffer.size) for buffer in program.buffers}
+    addresses = {
+        buffer.name: stream.allocate(buffer.size, buffer.is_zeroed) for buffer in program.buffers
+    }
     addresses |= {name: stream.copy_of(array) for name, array in inputs.items()}
     modules: dict[bytes, Any] = {}
     launches = []
@@ -143,7 +145,7 @@ def _ours(
         assert isinstance(step, KernelStep)
         if step.code not in modules:
             modules[step.code] = load_code(stream, step.code, arch)
-        values = [addresses[a] if isinstance(a, str) else a for a in step.arguments]
+        values = bound(step.arguments, addresses)
         launches.append(stream.launcher(modules[step.code], step.entry, step.shape, values))
     stream.synchronize()
     replay, (output,) = stream.graph(launches), program.outputs

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxweave.analysis.dependences import operator_name, subgraphs
 from onnxweave.analysis.facts import Facts
 from onnxweave.build.compiled import BuiltCall
+from onnxweave.build.early import starts_early
 from onnxweave.errors import InvalidInput
 from onnxweave.planner.plan import Plan
 from onnxweave.planner.policy import Rejections
@@ -133,6 +134,10 @@ def _build_lines(calls: Iterable[BuiltCall]) -> Iterator[str]:
     first: dict[bytes, str] = {}
     for call in calls:
         yield f"{call.name}: the code of {first.setdefault(call.code.image, call.name)}"
+        if call.prefetched_bytes:
+            yield f"  prefetches {call.prefetched_bytes} bytes of the next launch's weights"
+        if starts_early(call):
+            yield "  starts early on sm_90 and later"
         every = (kernel for site in call.code.kernels for launch in site for kernel in launch)
         for kernel in every if first[call.code.image] == call.name else ():
             yield f"  {kernel.fused.entry}, {kernel.fused.strategy}, if {kernel.variant.condition}"

@@ -42,6 +42,7 @@ class Options:
     preemptible: bool = False
     target: str | None = None
     dump: str | os.PathLike[str] | None = None
+    early_launch: bool | None = None  # For experiments: it overrules what a GPU has measured.
 
     def __post_init__(self) -> None:
         dims = {name: _sizes(name, size) for name, size in (self.dims or {}).items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from onnxweave.build.compiled import compile_plan, outline_plan
+from onnxweave.build.compiled import BuiltCall, compile_plan, outline_plan
 from onnxweave.build.inject import inject
 from onnxweave.build.sharing import Weaving
 from onnxweave.cuda.driver import again_without_a_failing_gpu, gpu_obstacle, usable_gpu
@@ -20,6 +20,7 @@ from onnxweave.forecast.step import microseconds
 from onnxweave.forecast.timeline import Forecast
 from onnxweave.genai import model_file
 from onnxweave.guard import slowing_parts
+from onnxweave.measure.early import try_early_starts, with_early_starts
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer, ModelTiming
 from onnxweave.measure.tuner import Tuner
@@ -171,6 +172,7 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
         if SIMPLIFY not in rejections.passes and (found := slowing_parts(result, job.inputs)):
             return found
     if job.builds:
+        result = replace(result, calls=(calls := _started_early(job, prepared, calls)))
         dump.build(calls)
         with stage("verify"):
             samples = original.samples
@@ -178,6 +180,17 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
             checks = GroupChecks.of(stage.each(results, len(calls) * (len(samples) + 2)), calls)
         dump.checks("verify groups", checks.passed)
     return checks.rejections or replace(result, checks=checks)
+
+
+def _started_early(
+    job: _Job, prepared: Prepared, calls: Sequence[BuiltCall]
+) -> tuple[BuiltCall, ...]:
+    samples, forced = job.original.samples, job.options.early_launch
+    if job.tuner and samples and forced is None:
+        with job.stage("measure"):
+            given = prepared.proto, samples[0].feeds, job.tuner.process
+            try_early_starts(calls, *given, job.measurements, job.workspace)
+    return with_early_starts(calls, job.measurements, forced)
 
 
 def _job(

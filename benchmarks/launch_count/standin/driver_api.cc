@@ -145,16 +145,19 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, in
 static CUresult launch_and_emulate(const char* name, CUfunction kernel, unsigned gx, unsigned gy,
                                    unsigned gz, unsigned bx, unsigned by, unsigned bz,
                                    unsigned shared_bytes, CUstream stream, void** arguments,
-                                   void** extra) {
+                                   void** extra, bool is_early = false) {
   auto result = launch<CUresult>(name, kernel, {gx, gy, gz}, {bx, by, bz}, shared_bytes, stream);
   if (result || !emulator.attached()) return result;
-  return enqueue<CUresult>(stream, [=, copies = copied_arguments(kernel, arguments)]() mutable {
+  auto work = [=, copies = copied_arguments(kernel, arguments)]() mutable {
     if (emulator.paused) return CUDA_SUCCESS;
     std::vector<void*> pointers;
     for (std::string& copy : copies) pointers.push_back(copy.data());
-    return FORWARD(cuLaunchKernel, kernel, gx, gy, gz, bx, by, bz, shared_bytes, nullptr,
-                   pointers.data(), extra);
-  });
+    CUlaunchAttribute early = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    early.value.programmaticStreamSerializationAllowed = is_early;
+    CUlaunchConfig config = {gx, gy, gz, bx, by, bz, shared_bytes, nullptr, &early, 1};
+    return FORWARD(cuLaunchKernelEx, &config, kernel, pointers.data(), extra);
+  };
+  return enqueue<CUresult>(stream, work, true);
 }
 
 CUresult cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
@@ -172,16 +175,20 @@ CUresult cuLaunchCooperativeKernel(CUfunction kernel, unsigned gx, unsigned gy, 
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction kernel, void** arguments,
                           void** extra) {
+  bool is_early = false;
   for (const CUlaunchAttribute* a = c->attrs; a < c->attrs + c->numAttrs; ++a) {
     if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
         a->value.programmaticStreamSerializationAllowed) {
       record("programmatic", c->hStream);
+      is_early = true;
     }
   }
   return launch_and_emulate(__func__, kernel, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX,
                             c->blockDimY, c->blockDimZ, c->sharedMemBytes, c->hStream, arguments,
-                            extra);
+                            extra, is_early);
 }
+
+CUresult cuStreamSynchronize(CUstream stream) { return synchronise<CUresult>(__func__, stream); }
 
 // ---- Memory ----
 

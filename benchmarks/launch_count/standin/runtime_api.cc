@@ -230,10 +230,15 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t graph, unsi
   return answer<cudaError_t>(ready, reinterpret_cast<cudaGraphExec_t>(graph));
 }
 
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return synchronise<cudaError_t>(__func__, stream);
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
   for (const Work& work : *reinterpret_cast<Graph*>(graph)) {
     if (int error = work()) return cudaError_t(error);
   }
+  if (int error = finish_launches()) return cudaError_t(error);
   return record<cudaError_t>(__func__, stream);
 }
 

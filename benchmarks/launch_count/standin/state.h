@@ -108,8 +108,17 @@ inline const char* error_text(int error) {
   return error && error == refusal.first ? refusal.second.c_str() : nullptr;
 }
 
+// The emulator leaves a launch unfinished if that lets the next one start early.
+inline int finish_launches() {
+  const CUresult error = emulator.attached() ? FORWARD(cuCtxSynchronize) : CUDA_SUCCESS;
+  const char* text = "";
+  if (error && !FORWARD(cuGetErrorString, error, &text)) refusal = {error, text};
+  return error;
+}
+
 template <typename Status>
-Status enqueue(const void* stream, Work work) {
+Status enqueue(const void* stream, Work work, bool is_launch = false) {
+  if (!is_launch) work = [work] { return finish_launches() ?: work(); };
   if (!is_captured(stream)) return Status(work());
   Lock lock;
   state().graph.push_back(std::move(work));
@@ -131,6 +140,7 @@ Status allocate(const char* function, void* out, size_t bytes, bool on_device) {
 
 template <typename Status>
 Status release(const char* function, void* memory) {
+  finish_launches();
   Lock lock;
   if (auto entry = state().allocations.extract(static_cast<char*>(memory))) {
     if (entry.mapped().on_device && emulator.attached()) emulator.unmap(memory);
@@ -155,7 +165,8 @@ template <typename Status>
 Status copy(const char* function, void* to, const void* from, size_t bytes,
             void* stream = nullptr) {
   if (bytes == 0) return Status{};
-  enqueue<Status>(stream, [=] { return memmove(to, from, bytes), 0; });
+  auto move = [=] { return memmove(to, from, bytes), 0; };
+  if (Status error = enqueue<Status>(stream, move)) return error;
   std::string direction = {on_device(from) ? 'd' : 'h', '2', on_device(to) ? 'd' : 'h'};
   return record<Status>(function, stream, direction + " " + std::to_string(bytes) + " bytes");
 }
@@ -163,8 +174,15 @@ Status copy(const char* function, void* to, const void* from, size_t bytes,
 template <typename Status, typename T>
 Status fill(const char* function, void* to, T value, size_t count, void* stream = nullptr) {
   if (count == 0) return Status{};
-  enqueue<Status>(stream, [=] { return std::fill_n(static_cast<T*>(to), count, value), 0; });
+  auto set = [=] { return std::fill_n(static_cast<T*>(to), count, value), 0; };
+  if (Status error = enqueue<Status>(stream, set)) return error;
   return record<Status>(function, stream, std::to_string(count * sizeof value) + " bytes");
+}
+
+template <typename Status>
+Status synchronise(const char* function, const void* stream) {
+  record(function, stream);
+  return Status(finish_launches());
 }
 
 // A refusal is also logged, since ORT does not ask after every launch.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +12,13 @@ from onnxweave.build.sharing import Sharing, Weaving, check_shared_memory, shari
 from onnxweave.cuda import turing
 from onnxweave.cuda.assemble import Cubin, assemble
 from onnxweave.cuda.nvrtc import compile_ptx
-from onnxweave.cuda.targets import PTX_ARCHITECTURE
+from onnxweave.cuda.targets import PTX_ARCHITECTURE, capability
 from onnxweave.kernels.generate import ENTRY, Source
 from onnxweave.kernels.variants import Variant
 from onnxweave.planner.regions import Site
 from onnxweave.runtime.format import pack_code
 from onnxweave.weaver import Fused, Member, combine, fuse
+from onnxweave.weaver.early import FIRST_TARGET
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,10 @@ Kernels = Sequence[Sequence[Woven]]  # For each launch of a site, its variants.
 @dataclass(frozen=True)
 class Code:
     kernels: Sequence[Kernels]  # For each site of a call.
-    cubins: tuple[Cubin, ...]
-    image: bytes
+    ptx: str = ""
+    early_ptx: str = ""  # For sm_90 and later, if the kernels start early there.
+    cubins: tuple[Cubin, ...] = ()
+    image: bytes = b"\0"
 
 
 def member(source: Source) -> Member:
@@ -46,7 +50,7 @@ def outline(sites: Sequence[Site], weaving: Weaving) -> Code:
     kernels = [
         [list(map(_outlined, launch)) for launch in sharings(site, weaving)] for site in sites
     ]
-    return Code(kernels, (), b"\0")
+    return Code(kernels)
 
 
 def _outlined(sharing: Sharing) -> Woven:
@@ -97,14 +101,28 @@ def weave(sites: Sequence[Site], weaving: Weaving) -> list[Kernels]:
     ]
 
 
-def assemble_all(kernels: Sequence[Kernels], architectures: Sequence[str]) -> Code:
+def linked(kernels: Sequence[Kernels]) -> Code:
     every = [kernel for launches in kernels for variants in launches for kernel in variants]
     forms = [kernel.preemptible for kernel in every if kernel.preemptible]
     ptx = combine([*(k.fused.ptx for k in every), *(form.fused.ptx for form in forms)])
-    cubins = tuple(assemble(ptx, arch) for arch in architectures)
-    is_lacking = PTX_ARCHITECTURE not in architectures and turing.needs_lowering(
-        ptx, PTX_ARCHITECTURE
+    return Code(kernels, ptx)
+
+
+def assembled(code: Code, architectures: Sequence[str]) -> Code:
+    cubins, image = _packed(code.ptx, code.early_ptx, tuple(architectures))
+    return replace(code, cubins=cubins, image=image)
+
+
+@functools.lru_cache(64)
+def _packed(
+    ptx: str, early_ptx: str, architectures: tuple[str, ...]
+) -> tuple[tuple[Cubin, ...], bytes]:
+    """A launch starts early with any image from sm_90 on, so all of those must wait."""
+    cubins = tuple(
+        assemble(early_ptx if early_ptx and capability(arch) >= FIRST_TARGET else ptx, arch)
+        for arch in architectures
     )
-    return Code(
-        kernels, cubins, pack_code(ptx, cubins, [turing.lowered(ptx)] if is_lacking else [])
-    )
+    others = [early_ptx] if early_ptx else []
+    if PTX_ARCHITECTURE not in architectures and turing.needs_lowering(ptx, PTX_ARCHITECTURE):
+        others.append(turing.lowered(ptx))
+    return cubins, pack_code(ptx, cubins, others)

@@ -48,6 +48,11 @@ class Target:
     def chip(self) -> Chip:
         return CHIPS[self.arch]
 
+    @property
+    def weight_room(self) -> int:
+        """The most bytes of weights that can be counted on to stay in L2."""
+        return self.l2_mib * _MIB // _WEIGHT_ROOM
+
     def rate(self, unit: Unit) -> float:
         """Operations in a microsecond, at most."""
         return self.teraflops[unit] * 1e6

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from onnxweave.cost.gpus import Target
 from onnxweave.cost.work import Unit, Work
 
-_PORT_BYTES = 48  # In a cycle, between L2 and one multiprocessor.
+PORT_BYTES = 48  # In a cycle, between L2 and one multiprocessor.
 _SHARED_BYTES = 128  # In a cycle, to or from a multiprocessor's shared memory.
 _THREAD_BYTES = 128  # The most that a thread has in flight, unless it copies to shared memory.
 _COMMON_REGISTERS = 8  # Those that woven members need only once.
@@ -134,7 +134,7 @@ def _block(work: Any, miss: float, gpu: Target) -> _Blocks:
 
     in_flight = max(work.threads * _THREAD_BYTES, work.shared_bytes, 1)
     trips = max(work.round_trips, traffic / work.blocks / in_flight)
-    totals = memory, traffic / _PORT_BYTES / cycles, arithmetic / gpu.reach.arithmetic
+    totals = memory, traffic / PORT_BYTES / cycles, arithmetic / gpu.reach.arithmetic
     memory, port, arithmetic = (total / work.blocks for total in totals)
     return _Blocks(work.blocks, memory, port, arithmetic, _waiting(work, trips, miss, gpu))
 

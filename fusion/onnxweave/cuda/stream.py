@@ -5,7 +5,17 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from ctypes import addressof, byref, c_float, c_int, c_size_t, c_ulonglong, c_void_p
+from ctypes import (
+    addressof,
+    byref,
+    c_float,
+    c_int,
+    c_size_t,
+    c_uint,
+    c_ulonglong,
+    c_void_p,
+    pointer,
+)
 from typing import Any
 
 import numpy as np
@@ -19,6 +29,22 @@ Extents = tuple[int, int, int]
 _NON_BLOCKING = 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _CAPTURE_THREAD_LOCAL = 1
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("value", c_ulonglong * 8))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("geometry", c_uint * 7),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+_START_EARLY = _LaunchAttribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
 
 
 def system_driver() -> ctypes.CDLL:
@@ -45,10 +71,10 @@ class Stream:
         finally:
             self._owned = outer
 
-    def allocate(self, size: int) -> int:
-        """Filled with ones, a NaN in every float type, so that an element left unwritten shows."""
+    def allocate(self, size: int, is_zeroed: bool = False) -> int:
+        """Else it has ones, a NaN in every float type, so that an element left unwritten shows."""
         address = self._own("cuMemFree_v2", self._create("cuMemAlloc_v2", c_size_t(size or 1)))
-        self._call("cuMemsetD8_v2", address, 0xFF, c_size_t(size or 1))
+        self._call("cuMemsetD8_v2", address, 0 if is_zeroed else 0xFF, c_size_t(size or 1))
         return address.value or 0
 
     def copy_of(self, array: Array) -> int:
@@ -81,6 +107,7 @@ class Stream:
         entry: str,
         shape: tuple[Extents, Extents, int],
         arguments: Sequence[int],
+        starts_early: bool = False,
     ) -> Callable[[], None]:
         """Does now all that a capture would not allow. `shape` is grid, block and shared bytes."""
         grid, block, shared_bytes = shape
@@ -93,7 +120,11 @@ class Stream:
         def launch() -> None:
             addresses = (c_void_p * len(slots))(*map(addressof, slots))
             geometry = (*grid, *block, shared_bytes)
-            self._call("cuLaunchKernel", function, *geometry, self.handle, addresses, None)
+            if starts_early:
+                config = _LaunchConfig(geometry, self.handle, pointer(_START_EARLY), 1)
+                self._call("cuLaunchKernelEx", byref(config), function, addresses, None)
+            else:
+                self._call("cuLaunchKernel", function, *geometry, self.handle, addresses, None)
 
         return launch
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnxweave.cost.gpus import Target
-from onnxweave.cost.launch import Time, launch_time
+from onnxweave.cost.launch import Time
+from onnxweave.cost.prefetch import prefetched_bytes, time_in_turn
 from onnxweave.cost.work import Unit, Work
 from onnxweave.cuda.targets import capability
 from onnxweave.forecast.needs import Needs
@@ -29,10 +30,14 @@ def plan_steps(
     evaluate: Evaluate,
     target: Target,
     body: Callable[[], Needs] | None = None,
+    arrived: int = 0,
 ) -> list[Step]:
-    """`body` tells what the call's function needs, for launches that were stored without work."""
+    """`body` tells what the call's function needs, for launches that were stored without work.
+
+    The launch before the call has prefetched `arrived` bytes of its weights.
+    """
     steps: list[Step] = []
-    for step in _taken(plan, evaluate, target):
+    for step in steps_taken(plan, evaluate, target):
         if isinstance(step, Invoke):
             steps += (Step((name,), step.op_type, t) for t in invoke_times(step, evaluate, target))
         elif math.prod(map(evaluate, step.grid)):
@@ -40,7 +45,8 @@ def plan_steps(
             if not members:  # A second launch only adds up the parts of the first.
                 needs = body() if body and not steps else _streaming(plan.outputs, evaluate)
                 members = [_guessed_work(step, needs, plan, evaluate)]
-            steps.append(Step((name,), FUSED, launch_time(members, target, step.strategy)))
+            time = time_in_turn(members, target, step.strategy, 0 if steps else arrived)
+            steps.append(Step((name,), FUSED, time, prefetched_bytes=prefetched_bytes(members)))
     return steps
 
 
@@ -54,7 +60,7 @@ def invoke_times(step: Invoke, evaluate: Evaluate, target: Target) -> list[Time]
     return list(operation_times(op, target))
 
 
-def _taken(plan: LaunchPlan, evaluate: Evaluate, target: Target) -> list[Launch | Invoke]:
+def steps_taken(plan: LaunchPlan, evaluate: Evaluate, target: Target) -> list[Launch | Invoke]:
     """With no branch to take, the run fails before it launches."""
 
     def applies(launch: Launch) -> bool:

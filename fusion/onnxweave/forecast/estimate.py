@@ -27,6 +27,7 @@ class Launch(TypedDict):
     microseconds: float
     bound: str  # "launch", "memory", "arithmetic" or "latency".
     on_cpu: bool
+    prefetched_bytes: int
 
 
 class Case(TypedDict):
@@ -103,6 +104,7 @@ def _launch(step: Step) -> Launch:
         "microseconds": step.time.microseconds,
         "bound": step.time.bound,
         "on_cpu": step.on_cpu,
+        "prefetched_bytes": step.prefetched_bytes,
     }
 
 

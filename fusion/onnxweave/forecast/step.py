@@ -19,6 +19,7 @@ class Step:
     operator: str
     time: Time
     on_cpu: bool = False
+    prefetched_bytes: int = 0  # Of the next launch's weights. Their time is part of this one's.
 
 
 def microseconds(steps: Iterable[Step]) -> float:

@@ -96,13 +96,16 @@ class Forecast:
     def steps(self, shapes: Shapes, target: Target) -> list[Step]:
         sized, target = self._sized(shapes), self.as_run(shapes, target)
         steps: list[Step] = []
+        fetcher: ir.Node | None = None
         for node, names in self._launching.items():
             op = self._operation(node, sized)
             if node in self._calls and UNKNOWN not in op.inputs:
                 body = functools.partial(self._needs_of_call, node, sized)
-                steps += plan_steps(
-                    names[0], self._plan(node, sized), sized.case.size, target, body
-                )
+                arrived = steps[-1].prefetched_bytes if steps else 0
+                if arrived and fetcher and not self._prefetches_for(fetcher, node):
+                    arrived = 0
+                plan, fetcher = self._plan(node, sized), node
+                steps += plan_steps(names[0], plan, sized.case.size, target, body, arrived)
             else:
                 times = operation_times(op, target)
                 steps += (Step(names, node.op_type, time, runs_on_cpu(op)) for time in times)
@@ -137,6 +140,10 @@ class Forecast:
 
     def _symbolic(self, node: ir.Node) -> Operation:
         return self._operations[self._numbers[node]]
+
+    def _prefetches_for(self, fetcher: ir.Node, call: ir.Node) -> bool:
+        """What a call prefetches are its last inputs."""
+        return any(fetcher.inputs[-1] in inner.inputs for inner in self._calls[call].body)
 
     def _works(self, node: ir.Node) -> bool:
         known = node.outputs[0] in self._facts.constant or node.outputs[0] in self._facts.on_host

@@ -40,13 +40,13 @@ class Measurements:
     def find(self, kind: str) -> Record | None:
         return self._records.get(self._key(kind)) if self._records else None
 
-    def heading(self, site: Site) -> dict[str, Any]:
+    def heading(self, site: Site, kind: str = "") -> dict[str, Any]:
         """The fields of a record that say what it is about."""
         region = site.region
         shapes = (list(map(region.at_typical, region.tensors[t].shape)) for t in region.outputs)
         operators = ", ".join(map(operator_name, site.group.launching))
         return {
-            "key": self._key(site.kind),
+            "key": self._key(kind or site.kind),
             "written": time.time(),
             "gpu": self.gpu,
             "tools": self._tools,

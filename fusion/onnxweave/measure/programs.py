@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -23,10 +23,20 @@ class Buffer:
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    is_zeroed: bool = False
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Place(NamedTuple):
+    buffer: str
+    offset: int = 0
+
+
+def bound(arguments: Sequence[Place | int], addresses: Mapping[str, int]) -> list[int]:
+    return [a if isinstance(a, int) else addresses[a.buffer] + a.offset for a in arguments]
 
 
 @dataclass(frozen=True)
@@ -34,13 +44,14 @@ class KernelStep:
     code: bytes = field(repr=False)
     entry: str
     shape: tuple[Extents, Extents, int]
-    arguments: tuple[str | int, ...]  # A string names a buffer.
+    arguments: tuple[Place | int, ...]
+    starts_early: bool = False
 
 
 @dataclass(frozen=True)
 class BlasStep:
     gemm: Gemm
-    arguments: tuple[str, str, str]
+    arguments: tuple[Place, Place, Place]
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,7 @@ class ProgramWriter:
     def call(
         self, plan: LaunchPlan, code: bytes, inputs: Sequence[str], outputs: Sequence[str]
     ) -> None:
-        """What the runtime does for one fused call. Buffers of our own are always aligned."""
+        """What the runtime does for one fused call. Buffers of our own are aligned, and apart."""
         given = [self.tensors[name] for name in inputs]
         symbols = {
             size: extent
@@ -73,16 +84,19 @@ class ProgramWriter:
         def value(size: Size) -> int:
             return sizes.evaluate(size, symbols)
 
+        def place(pointer: Pointer) -> Place:
+            if pointer.kind == "counter":
+                return Place(counters.name, pointer.index * counters.dtype.itemsize)
+            return Place(buffers[pointer.kind][pointer.index].name)
+
         def step(launch: Launch) -> KernelStep:
             gx, gy, gz, bx, by, bz = map(value, (*launch.grid, *launch.block))
             arguments = (
-                buffers[a.kind][a.index].name
-                if isinstance(a, Pointer)
-                else value(a.value) % 2**a.bits
+                place(a) if isinstance(a, Pointer) else value(a.value) % 2**a.bits
                 for a in launch.arguments
             )
             shape = (gx, gy, gz), (bx, by, bz), value(launch.shared_bytes)
-            return KernelStep(code, launch.entry, shape, tuple(arguments))
+            return KernelStep(code, launch.entry, shape, tuple(arguments), launch.starts_early)
 
         if failed := [check for check in plan.checks if not value(check.condition)]:
             raise Error(failed[0].message)
@@ -98,10 +112,12 @@ class ProgramWriter:
                 self._buffer((value(n),), np.dtype(np.uint8)) for n in branch.scratch_bytes
             ],
         }
+        counters = self._buffer((plan.counters,), np.dtype(np.uint32), is_zeroed=True)
         for variants in branch.steps:
             if isinstance(variants, Invoke):
                 raise Error(f"ONNX Runtime's {variants.op_type} cannot be replayed alone")
-            if not (launch := next((v for v in variants if value(v.condition)), None)):
+            fitting = (v for v in variants if value(v.condition) and not v.shares)
+            if not (launch := next(fitting, None)):
                 raise Error("no variant of the kernel fits these shapes")
             if all(map(value, launch.grid)):
                 self._steps.append(step(launch))
@@ -109,7 +125,7 @@ class ProgramWriter:
     def multiply(self, gemm: Gemm, a: str, b: str, result: str, shape: tuple[int, ...]) -> None:
         left, right = self.tensors[a], self.tensors[b]
         self.tensors[result] = made = self._buffer(shape, left.dtype)
-        self._steps.append(BlasStep(gemm, (left.name, right.name, made.name)))
+        self._steps.append(BlasStep(gemm, (Place(left.name), Place(right.name), Place(made.name))))
 
     def view(self, source: str, result: str, shape: tuple[int, ...]) -> None:
         buffer = self.tensors[source]
@@ -121,6 +137,9 @@ class ProgramWriter:
         results = tuple(self.tensors[name] for name in outputs)
         return Program(tuple(self._steps), tuple(self._buffers), results)
 
-    def _buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
-        self._buffers.append(Buffer(f"\0{len(self._buffers)}", shape, dtype))  # No tensor's name.
+    def _buffer(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], is_zeroed: bool = False
+    ) -> Buffer:
+        name = f"\0{len(self._buffers)}"  # No tensor's.
+        self._buffers.append(Buffer(name, shape, dtype, is_zeroed))
         return self._buffers[-1]

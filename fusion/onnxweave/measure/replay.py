@@ -10,12 +10,14 @@ from pathlib import Path
 
 from onnxweave.cuda.blas import Blas
 from onnxweave.cuda.stream import Array, Stream
+from onnxweave.cuda.targets import capability
 from onnxweave.errors import Error, Unsupported
 from onnxweave.measure.inputs import rotation
-from onnxweave.measure.programs import BlasStep, Program
+from onnxweave.measure.programs import BlasStep, Program, bound
 from onnxweave.measure.timing import Timing, in_turn
 from onnxweave.measure.timing_setup import TimingSetup
-from onnxweave.runtime.format import unpack_code
+from onnxweave.runtime.format import newest_ptx, unpack_code
+from onnxweave.weaver.early import FIRST_TARGET
 
 _GRAPH_MICROSECONDS = 500  # Long enough for the events' resolution not to matter.
 
@@ -63,10 +65,9 @@ def times_of(setup: TimingSetup, inputs: Path, programs: Sequence[Program]) -> l
 
 def load_code(stream: Stream, code: bytes, arch: str) -> c_void_p:
     """As the runtime does: the cubin if it loads, and otherwise the PTX."""
-    ptx, cubins = unpack_code(code)
     with suppress(KeyError, Error):
-        return stream.load(cubins[arch])
-    return stream.load(ptx.encode())
+        return stream.load(unpack_code(code).cubins[arch])
+    return stream.load(newest_ptx(code, arch))
 
 
 class _Table:
@@ -92,14 +93,16 @@ class _Table:
         self, program: Program, sets: Sequence[Addresses]
     ) -> tuple[Addresses, list[list[Callable[[], None]]]]:
         """The program's own buffers, and its launches for each set of inputs."""
-        own = {buffer.name: self.stream.allocate(buffer.size) for buffer in program.buffers}
+        own = {b.name: self.stream.allocate(b.size, b.is_zeroed) for b in program.buffers}
+        may_overlap = capability(self._setup.gpu.arch) >= FIRST_TARGET
         load = functools.cache(lambda code: load_code(self.stream, code, self._setup.gpu.arch))
 
         def launches(addresses: Addresses) -> Iterator[Callable[[], None]]:
             for step in program.steps:
-                values = [addresses[a] if isinstance(a, str) else a for a in step.arguments]
+                values = bound(step.arguments, addresses)
                 if not isinstance(step, BlasStep):
-                    yield self.stream.launcher(load(step.code), step.entry, step.shape, values)
+                    kernel = load(step.code), step.entry, step.shape
+                    yield self.stream.launcher(*kernel, values, step.starts_early and may_overlap)
                 elif self._blas:
                     yield functools.partial(self._blas.gemm, step.gemm, *values)
                 else:

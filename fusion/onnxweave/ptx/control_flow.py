@@ -57,6 +57,18 @@ class ControlFlow:
         return order if len(order) == len(self.blocks) else None
 
     @cached_property
+    def forward_order(self) -> list[int]:
+        """The reachable blocks, each before its successors but for the edges that close a loop."""
+        finished, seen, path = [], {0}, [(0, iter(self.blocks[0].successors))]
+        while path:
+            if (index := next((s for s in path[-1][1] if s not in seen), None)) is None:
+                finished.append(path.pop()[0])
+            else:
+                seen.add(index)
+                path.append((index, iter(self.blocks[index].successors)))
+        return finished[::-1]
+
+    @cached_property
     def dominators(self) -> list[int]:
         return _dominators(self.predecessors, range(len(self.blocks)))
 

@@ -10,6 +10,7 @@ import onnx
 
 from onnxweave.analysis.dependences import all_nodes, operator_name, subgraphs, values_read
 from onnxweave.build.compiled import BuiltCall
+from onnxweave.build.early import starts_early
 from onnxweave.build.kernels import Woven
 from onnxweave.build.sharing import works_at
 from onnxweave.cost.launch import launch_time
@@ -163,6 +164,8 @@ def _group(call: BuiltCall, result: Result) -> Group:
         saved_us=round(saving.microseconds, 3),
         strategy_us={s: round(launch_time(works, target, s).microseconds, 3) for s in strategies},
         has_library_branch=len(call.branches) > 1,
+        prefetched_bytes=call.prefetched_bytes,
+        starts_early=starts_early(call),
         kernel=None,
         resources={},
         preemptible=None,

@@ -55,14 +55,27 @@ def pack_code(ptx: str, cubins: Sequence[Cubin], other_ptx: Sequence[str] = ()) 
 
 
 def unpack_code(code: bytes) -> Code:
+    (_, ptx), *others = _images(code)
+    return Code(ptx.decode(), {f"sm_{target}": image for target, image in others})
+
+
+def newest_ptx(code: bytes, arch: str) -> bytes:
+    """What the library gives the driver for a GPU that has no cubin."""
+    texts = {target: image for target, image in _images(code) if not image.startswith(b"\x7fELF")}
+    first = int(_TARGET.findall(texts[0].decode())[0])
+    fitting = (target for target in texts if first < target <= capability(arch))
+    return texts[max(fitting, default=0)]
+
+
+def _images(code: bytes) -> list[tuple[int, bytes]]:
     try:
         magic, count = _HEADER.unpack_from(code)
         table = list(_IMAGE.iter_unpack(code[_HEADER.size : _HEADER.size + count * _IMAGE.size]))
         if magic == _MAGIC and len(table) == count and all(o + n < len(code) for _, o, n in table):
-            images = {target: code[offset : offset + size] for target, offset, size in table}
-            ptx = images.pop(0).decode()
-            return Code(ptx, {f"sm_{target}": image for target, image in images.items()})
-    except (struct.error, KeyError, UnicodeDecodeError):
+            images = [(target, code[offset : offset + size]) for target, offset, size in table]
+            if images and images[0][0] == 0 and images[0][1].isascii():
+                return images
+    except struct.error:
         pass
     raise InvalidInput("the fused model is damaged: its code is malformed")
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from onnxweave.cost.work import Work
@@ -148,3 +148,13 @@ class LaunchPlan:
             for step in branch.steps:
                 if not isinstance(step, Invoke):
                     yield from step
+
+    def with_variants(
+        self, change: Callable[[tuple[Launch, ...]], tuple[Launch, ...]]
+    ) -> LaunchPlan:
+        """With `change` applied to each kernel step."""
+        branches = tuple(
+            replace(b, steps=tuple(s if isinstance(s, Invoke) else change(s) for s in b.steps))
+            for b in self.branches
+        )
+        return replace(self, branches=branches)

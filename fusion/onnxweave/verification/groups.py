@@ -15,6 +15,7 @@ import onnx
 
 from onnxweave.analysis.facts import Facts
 from onnxweave.build.compiled import BuiltCall
+from onnxweave.build.early import after_late_writer, starts_early
 from onnxweave.build.inject import isolate
 from onnxweave.build.launch_plan import launch_plan
 from onnxweave.errors import Error, Unsupported
@@ -25,7 +26,7 @@ from onnxweave.planner.calls import Call
 from onnxweave.planner.policy import Rejections
 from onnxweave.planner.regions import Site
 from onnxweave.runtime.flags import LEAVE_WITHOUT_WAITING, RUN
-from onnxweave.runtime.plan import Invoke, Launch
+from onnxweave.runtime.plan import Launch
 from onnxweave.verification.compare import Verdict, shows_something
 from onnxweave.verification.coverage import Sample
 from onnxweave.verification.group_sizes import at_other_sizes
@@ -231,11 +232,7 @@ def _without_first(count: int, launches: tuple[Launch, ...]) -> tuple[Launch, ..
 def _with_variants(
     call: BuiltCall, change: Callable[[tuple[Launch, ...]], tuple[Launch, ...]]
 ) -> BuiltCall:
-    branches = tuple(
-        replace(b, steps=tuple(s if isinstance(s, Invoke) else change(s) for s in b.steps))
-        for b in call.plan.branches
-    )
-    return replace(call, plan=replace(call.plan, branches=branches))
+    return replace(call, plan=call.plan.with_variants(change))
 
 
 def _each_form(call: BuiltCall) -> Iterator[tuple[BuiltCall, int | None]]:
@@ -245,7 +242,7 @@ def _each_form(call: BuiltCall) -> Iterator[tuple[BuiltCall, int | None]]:
         form = launch.preemptible
         return replace(launch, preemptible=form and replace(form, rounds=1))
 
-    yield call, None
+    yield after_late_writer(call) if starts_early(call) else call, None
     if any(launch.preemptible for launch in call.plan.launches()):
         for flag in (RUN, LEAVE_WITHOUT_WAITING):
             yield _with_variants(call, lambda launches: tuple(map(forced, launches))), flag
