@@ -24,6 +24,7 @@ class MadeUpSetup(TimingSetup):
     most_repeats: int = 2
     model_rounds: int = 5
     launch_us: float = 10
+    early_us: float = 10  # A launch that starts early.
     block_us: float = 0
     library_us: float = 10  # A call of cuBLAS, or a kernel of ORT's.
     mixed_us: float = 0  # More for a run of ORT with both its kernels and ours.
@@ -77,6 +78,10 @@ class _Driver(GraphDriver):
             case "wrong":
                 return 0
         return self._emulator.cuLaunchKernel(function, blocks, *others)
+
+    def cuLaunchKernelEx(self, *arguments):
+        is_captured = self.is_captured(self._setup.early_us)
+        return 0 if is_captured else self._emulator.cuLaunchKernelEx(*arguments)
 
     def cuGraphLaunch(self, executable, stream):
         self._now_us += sum(self._objects[executable.value])

@@ -1,5 +1,6 @@
 """Models that are fused by hand, so that the runtime is tested apart from the optimizer."""
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from onnxweave.runtime.format import (
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.plan import Branch, Launch, LaunchPlan, Pointer, Scalar, Tensor
 from onnxweave.sizes import ceil_div, equal, symbol
+from onnxweave.weaver.early import Buffers, with_early_start
 
 FLOAT, INT32, UINT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.UINT64
 OPSETS = [helper.make_opsetid("", 17), helper.make_opsetid(DOMAIN, DOMAIN_VERSION)]
@@ -65,6 +67,21 @@ def sum_plan():
             scratch_bytes=(4 * N,),
         ),
     )
+
+
+def early_code(**steady):
+    """The entries that are named wait, but not before they load through their `steady` places."""
+    entries = {name: Buffers(places, places) for name, places in steady.items()}
+    return pack_code(ptx(), [], [with_early_start(ptx(), entries)])
+
+
+def early_sum_code(first_waits=True, second_waits=True):
+    first, second = ([] if waits else [0] for waits in (first_waits, second_waits))
+    return early_code(add_vector=first, add_scalar=first, twice_reversed=second)
+
+
+def early_sum_plan():
+    return sum_plan().with_variants(lambda step: tuple(replace(v, starts_early=True) for v in step))
 
 
 def sum_feeds(size, seed=0):

@@ -7,7 +7,6 @@ import pytest
 from onnx import TensorProto
 
 from benchmarks.launch_count.calls import check, launches, take_calls
-from onnxweave.runtime.format import pack_code
 from onnxweave.runtime.operators import can_invoke
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.plan import HostOperand
@@ -17,9 +16,11 @@ from tests.runtime.helpers import (
     FLOAT,
     choice_plan,
     code,
+    early_code,
+    early_sum_code,
+    early_sum_plan,
+    expected_sum,
     fused_model,
-    ptx,
-    ptx_for,
     store,
     sum_feeds,
     sum_plan,
@@ -120,11 +121,27 @@ def counters_need_no_memset_in_a_replayed_graph():
 
 def only_code_for_sm_90_starts_early():
     plan = choice_plan(store(5, starts_early=True))
-    for packed, early in [(code(), 0), (pack_code(ptx(), [], [ptx_for(90)]), 1)]:
+    for packed, early in [(code(), 0), (early_code(store=[]), 1)]:
         session = open_on_cuda(fused_model(plan, packed))
         take_calls()
         assert session.run(None, {})[0] == 5
         assert [call.function for call in take_calls()].count("programmatic") == early
+
+
+def a_late_wait_races_with_the_call_before():
+    feeds = sum_feeds(200)
+    for is_right in (True, False):
+        model = fused_model(early_sum_plan(), early_sum_code(first_waits=is_right))
+        second = model.graph.node.add()
+        second.CopyFrom(first := model.graph.node[0])
+        first.output[:], second.input[2] = ["between", "unused"], "between"
+        session = open_on_cuda(model)
+        if is_right:
+            expected = expected_sum({**feeds, "in0": expected_sum(feeds)})
+            np.testing.assert_array_equal(session.run(None, feeds)[0], expected)
+        else:
+            with pytest.raises(Exception, match="while kernel twice_reversed may still"):
+                session.run(None, feeds)
 
 
 def an_operator_that_the_provider_lacks_is_named():
@@ -139,5 +156,6 @@ LOGGED_CASES = (
     a_convolution_is_captured_after_another_shape,
     counters_need_no_memset_in_a_replayed_graph,
     only_code_for_sm_90_starts_early,
+    a_late_wait_races_with_the_call_before,
     an_operator_that_the_provider_lacks_is_named,
 )

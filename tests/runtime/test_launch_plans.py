@@ -21,6 +21,8 @@ from tests.runtime.helpers import (
     check_cache,
     choice_plan,
     code,
+    early_sum_code,
+    early_sum_plan,
     emulated,
     expected_sum,
     fused_model,
@@ -217,3 +219,12 @@ def test_call_inside_a_branch_finds_its_code_in_the_outer_graph():
     graph.output.pop()
     feeds = sum_feeds(12) | {"which": np.array(True)}
     np.testing.assert_array_equal(emulated(model).run(None, feeds)[0], expected_sum(feeds))
+
+
+def test_launches_that_start_early_overlap_in_the_emulator():
+    feeds = sum_feeds(200)
+    (result, _) = emulated(fused_model(early_sum_plan(), early_sum_code())).run(None, feeds)
+    np.testing.assert_array_equal(result, expected_sum(feeds))
+    session = emulated(fused_model(early_sum_plan(), early_sum_code(second_waits=False)))
+    with pytest.raises(Exception, match="race on global memory in kernel twice_reversed"):
+        session.run(None, feeds)

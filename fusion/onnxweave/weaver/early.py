@@ -120,7 +120,8 @@ def _waits(flow: ControlFlow, roles: Mapping[int, _Role]) -> Iterator[tuple[int,
             continue
         first = next((i for i in block.instructions if roles[id(i)] is _Role.DEPENDENT), None)
         last = block.jump or block.instructions[-1]
-        is_due = index not in looping and leading.isdisjoint(block.successors)
+        can_pass_on = len(block.successors) == 1 and block.successors[0] not in looping
+        is_due = not (can_pass_on or index in looping) and leading.isdisjoint(block.successors)
         # Only a loop with several ways in can lead back to a block that counts on a wait.
         is_due |= any(on_entry.get(s) for s in block.successors if s != flow.exit)
         if first or is_due:
