@@ -135,6 +135,8 @@ def a_late_wait_races_with_the_call_before():
         second = model.graph.node.add()
         second.CopyFrom(first := model.graph.node[0])
         first.output[:], second.input[2] = ["between", "unused"], "between"
+        for name, output in zip(first.output, model.graph.output, strict=True):
+            model.graph.value_info.add(name=name, type=output.type)
         session = open_on_cuda(model)
         if is_right:
             expected = expected_sum({**feeds, "in0": expected_sum(feeds)})
