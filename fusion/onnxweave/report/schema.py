@@ -88,7 +88,7 @@ class Group(TypedDict):
     saved_us: float
     strategy_us: dict[str, float]  # Estimated, for each that could apply. Empty for one kernel.
     has_library_branch: bool  # Whether ORT's own operators take over at other sizes.
-    prefetched_bytes: int  # Of the next launch's weights, at the typical sizes.
+    prefetched_bytes: int  # Of the next launch's weights.
     starts_early: bool  # Whether it has programmatic dependent launch. False from `analyze`.
     kernel: int | None  # Its place in the report's `kernels`; None from `analyze`.
     resources: dict[str, Resources]  # By architecture; empty from `analyze`.
