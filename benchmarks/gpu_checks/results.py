@@ -116,7 +116,7 @@ def default_path(target: Target) -> Path:
 
 def code_digest() -> str:
     """Of sources only, since a library that is built again need not have the same bytes."""
-    folders = ("fusion/runtime", "fusion/emulator", "benchmarks", "tests")
+    folders = ("fusion/runtime", "fusion/emulator", "benchmarks", "models", "tests")
     digest = hashlib.sha256()
     for root in (Path(onnxweave.__file__).parent, *(CHECKOUT / folder for folder in folders)):
         for path in sorted(path for path in root.rglob("*") if path.suffix in _SOURCES):

@@ -1,6 +1,7 @@
 """The emulator as a target for the GPU check."""
 
 import ctypes
+from functools import partial
 
 from benchmarks.gpu_checks.outcome import Outcome
 from benchmarks.gpu_checks.target import Target
@@ -31,13 +32,23 @@ class GraphDriver:
         if self._capture is not None:
             stream, launches = self._capture
             assert arguments[8].value == stream
-            *shape, addresses, extra = arguments  # A capture takes copies of the values.
-            values = [ctypes.c_uint64(ctypes.c_uint64.from_address(a).value) for a in addresses]
-            copies = type(addresses)(*map(ctypes.addressof, values))
-            self._objects.append(values)
-            return launches.append((*shape, copies, extra))
+            return launches.append(self._captured(self.cuLaunchKernel, *arguments))
         self._now_us += TICK_US
         return self._emulator.cuLaunchKernel(*arguments)
+
+    def cuLaunchKernelEx(self, config, *others):
+        if self._capture is not None:
+            stream, launches = self._capture
+            assert config._obj.stream == (stream or None)
+            return launches.append(self._captured(self.cuLaunchKernelEx, config, *others))
+        self._now_us += TICK_US
+        return self._emulator.cuLaunchKernelEx(config, *others)
+
+    def _captured(self, launch, *arguments):
+        *shape, addresses, extra = arguments  # A capture takes copies of the values.
+        values = [ctypes.c_uint64(ctypes.c_uint64.from_address(a).value) for a in addresses]
+        self._objects.append(values)
+        return partial(launch, *shape, type(addresses)(*map(ctypes.addressof, values)), extra)
 
     def cuStreamBeginCapture_v2(self, stream, mode):
         self._capture = stream.value, []
@@ -50,7 +61,7 @@ class GraphDriver:
         self._new(executable, self._objects[graph.value])
 
     def cuGraphLaunch(self, executable, stream):
-        return max(self.cuLaunchKernel(*launch) for launch in self._objects[executable.value])
+        return max(launch() for launch in self._objects[executable.value])
 
     def cuEventCreate(self, event, flags):
         self._new(event, None)
