@@ -57,9 +57,9 @@ def bench(
         measurer.require_cuda()
         with stage("load"):
             first, second, inputs = _pair(original, fused, chosen, workspace)
-            feeds = _runnable(Original(first, inputs, workspace)).samples[0].feeds
+            sample = _runnable(Original(first, inputs, workspace)).samples[0]
         with stage("bench"):
-            return measurer.bench(first, second, feeds, chosen.tf32)[0]
+            return measurer.bench(first, second, sample, chosen.tf32)[0]
 
 
 def _pair(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypedDict
+
+import onnx
 
 from onnxweave.cuda.stream import Array
 from onnxweave.measure.gpu_process import Failed, GpuProcess
@@ -15,6 +16,7 @@ from onnxweave.measure.timing import Timing
 from onnxweave.model.workspace import Workspace
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import CUDA_PROVIDER
+from onnxweave.verification.coverage import Sample
 
 _PATIENCE_SECONDS = 1800  # TensorRT can take many minutes to build an engine.
 
@@ -50,14 +52,13 @@ class Race:
 
 def race(
     process: GpuProcess,
-    original: Path,
-    fused: Path,
+    entrants: tuple[Entrant, Entrant],
     feeds: Mapping[str, Array],
     modes: Iterable[Mode],
     workspace: Workspace,
 ) -> list[Race]:
-    """PTX in the original is not run."""
-    inputs, entrants = store(feeds, workspace), (Entrant(original, False), Entrant(fused, True))
+    """`entrants` are the original and the fused model."""
+    inputs = store(feeds, workspace)
 
     def times(chosen: Sequence[Entrant], mode: Mode) -> list[Timing | str]:
         rounds = process.setup.model_rounds
@@ -73,6 +74,20 @@ def race(
         return [workspace.tidy(Failed(found[0]))]
 
     return [Race(mode, *times(entrants, mode)) for mode in modes]
+
+
+def shared_caches(model: onnx.ModelProto, sample: Sample) -> dict[str, str]:
+    """Each present that a decoder updates in place, with its past, as onnxruntime-genai runs it."""
+    names = (output.name for output in model.graph.output)
+    results = dict(zip(names, sample.results, strict=True))
+    return {
+        present: past
+        for node in model.graph.node
+        if node.op_type == "GroupQueryAttention"
+        for past, present in zip(node.input[3:5], node.output[1:3], strict=False)
+        if past in sample.feeds and present in results
+        if sample.feeds[past].shape == results[present].shape
+    }
 
 
 def every_mode(providers: Iterable[str], tf32: bool = True) -> list[Mode]:

@@ -57,7 +57,7 @@ def try_early_starts(
     if capability(process.setup.gpu.arch) < FIRST_TARGET:
         return
     distinct = {_kind(call): call for call in reversed(_beside_another(calls))}
-    new = [call for kind, call in distinct.items() if not measurements.find(kind)]
+    new = [call for kind, call in distinct.items() if not _is_settled(kind, measurements)]
     with suppress(RunFailed):
         for call, given in real_inputs(model, new, feeds, workspace) if new else ():
             arrays = zip(call.inputs, with_weights(call, given).values(), strict=True)
@@ -67,6 +67,12 @@ def try_early_starts(
                 heading["subject"] = f"an early launch of {heading['subject']}"
                 is_hardware = process.setup.is_hardware
                 measurements.add(Record(**heading, **found, is_hardware=is_hardware))
+
+
+def _is_settled(kind: str, measurements: Measurements) -> bool:
+    """An earlier job's failure may have been the machine's."""
+    record = measurements.find(kind)
+    return bool(record and (record.rival_us is not None or record.key in measurements.fresh))
 
 
 def _tried(

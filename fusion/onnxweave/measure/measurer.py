@@ -12,19 +12,25 @@ import onnx
 from onnxweave.cuda.driver import gpu_obstacle
 from onnxweave.errors import Unsupported
 from onnxweave.measure import timing_setup
-from onnxweave.measure.bench import Bench, described, every_mode, fused_is_better, race
+from onnxweave.measure.bench import (
+    Bench,
+    described,
+    every_mode,
+    fused_is_better,
+    race,
+    shared_caches,
+)
 from onnxweave.measure.gpu_process import Failed, GpuProcess
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.replay import has_blas
 from onnxweave.measure.rivals import rival_for
-from onnxweave.measure.sessions import TENSORRT_PROVIDER, obstacle_to
+from onnxweave.measure.sessions import TENSORRT_PROVIDER, Entrant, obstacle_to
 from onnxweave.measure.tuner import Tuner
 from onnxweave.model.workspace import Workspace
 from onnxweave.options import Options
 from onnxweave.progress import Stages
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 from onnxweave.verification.coverage import Sample
-from onnxweave.verification.samples import Feeds
 
 _PROBE_SECONDS = 120
 
@@ -79,14 +85,16 @@ class Measurer:
             raise Unsupported(f"bench needs the CUDA provider, but {self._cuda_obstacle}")
 
     def bench(
-        self, original: onnx.ModelProto, fused: onnx.ModelProto, feeds: Feeds, tf32: bool = True
+        self, original: onnx.ModelProto, fused: onnx.ModelProto, sample: Sample, tf32: bool = True
     ) -> tuple[Bench, bool | None]:
         """The times, and whether the fused model is the better one."""
         assert self._process
         first, second = map(self._workspace.write, (original, fused))
         has_tensorrt = not self._obstacle_to(TENSORRT_PROVIDER)
         modes = every_mode([CUDA_PROVIDER, *[TENSORRT_PROVIDER] * has_tensorrt], tf32)
-        races = race(self._process, first, second, feeds, modes, self._workspace)
+        feeds, caches = sample.feeds, shared_caches(original, sample)
+        entrants = Entrant(first, False, caches), Entrant(second, True, caches)
+        races = race(self._process, entrants, feeds, modes, self._workspace)
         return described(races, self._process, feeds), fused_is_better(races)
 
     def judge(
@@ -103,7 +111,7 @@ class Measurer:
         if not samples:
             return ModelTiming(obstacle="ONNX Runtime lacks one of its operators")
         with stage("bench"):
-            bench, is_better = self.bench(original, fused, samples[0].feeds)
+            bench, is_better = self.bench(original, fused, samples[0])
         if is_better is None:
             return ModelTiming(bench, obstacle="the original did not run on the CUDA provider")
         return ModelTiming(bench, not is_better, obstacle="this is not a GPU")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,9 @@ class Mode:
 class Entrant:
     model: Path
     runs_our_kernels: bool
+    shares: Mapping[str, str] = field(
+        default_factory=dict
+    )  # The input that has an output's buffer.
 
 
 def obstacle_to(setup: TimingSetup, provider: str) -> str:
@@ -55,7 +58,8 @@ def model_times(
     results: dict[int, Timing | str] = {}
     for number, entrant in enumerate(entrants):
         try:
-            timers[number] = _timer(setup, _open(entrant, mode), sets, mode.cuda_graph)
+            session = _open(entrant, mode)
+            timers[number] = _timer(setup, session, sets, entrant.shares, mode.cuda_graph)
         except Exception as error:  # ORT's errors share no narrower base.
             results[number] = str(error).strip() or repr(error)
     each_round = sum(timer() for timer in timers.values()) / 1e6
@@ -98,6 +102,7 @@ def _timer(
     setup: TimingSetup,
     session: ort.InferenceSession,
     sets: Sequence[Mapping[str, Array]],
+    shares: Mapping[str, str],
     is_graph: bool,
 ) -> Callable[[], float]:
     """Inputs change in place between runs, because a graph holds their addresses."""
@@ -110,7 +115,10 @@ def _timer(
     def bind_outputs() -> None:
         binding.clear_binding_outputs()
         for name in outputs:
-            binding.bind_output(name, "cuda")
+            if name in shares:
+                binding.bind_ortvalue_output(name, on_gpu[shares[name]])
+            else:
+                binding.bind_output(name, "cuda")
 
     def run() -> None:
         session.run_with_iobinding(binding)

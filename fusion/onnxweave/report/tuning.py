@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from onnxweave.build.compiled import BuiltCall
+from onnxweave.build.early import starts_early
 from onnxweave.measure.bench import BenchRow
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import ModelTiming
-from onnxweave.planner.calls import Call
 from onnxweave.report.schema import Measured, Tuning
 from onnxweave.runtime.sessions import CUDA_PROVIDER
+from onnxweave.wording import counted
 
 
-def tuning_report(calls: Sequence[Call], measurements: Measurements, timing: ModelTiming) -> Tuning:
+def tuning_report(
+    calls: Sequence[BuiltCall], measurements: Measurements, timing: ModelTiming
+) -> Tuning:
     names: dict[str, list[str]] = defaultdict(list)
     for call in calls:
         names[call.sites[0].kind].append(call.name)
@@ -34,8 +38,10 @@ def tuning_report(calls: Sequence[Call], measurements: Measurements, timing: Mod
     ]
     timed = [row for row in timing.bench["rows"] if row["runs"]] if timing.bench else []
     gpu = measurements.gpu.name if measurements.gpu and (kernels or timed) else None
+    early = 0 if timing.keeps_original else sum(map(starts_early, calls))
     sentences = [
         _of_kernels(kernels, len(names), gpu),
+        f"From sm_90 on, the launches of {counted(early, 'group')} start early." * bool(early),
         _of_model(timing, timed),
         *(f"Note: {note}." for note in measurements.notes),
     ]
