@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from onnxweave.cost.fitted import fits_for
 from onnxweave.cost.gpus import Target
 from onnxweave.cost.work import Unit, Work
 
@@ -125,8 +126,9 @@ def _waiting(work: Any, trips: float, miss: float, gpu: Target) -> float:
 def _block(work: Any, miss: float, gpu: Target) -> _Blocks:
     """With the needs of its average block."""
     cycles, traffic = gpu.gigahertz * 1e3, max(work.traffic, work.bytes)
-    from_dram = work.weights * gpu.cold_share(work.weights) + (work.bytes - work.weights) * miss
-    memory = max(from_dram / gpu.bandwidth, traffic / gpu.l2_bandwidth) / gpu.reach.memory / 1e3
+    streamed = work.weights * gpu.cold_share(work.weights) / _streaming_share(gpu)
+    from_dram = streamed + (work.bytes - work.weights) * miss / gpu.reach.memory
+    memory = max(from_dram / gpu.bandwidth, traffic / gpu.l2_bandwidth / gpu.reach.memory) / 1e3
 
     issue = max(work.issued, work.operations) / gpu.own_rate(work.unit) * gpu.multiprocessors
     # Warps wait for shared memory between their products, so the two overlap only in part.
@@ -137,6 +139,13 @@ def _block(work: Any, miss: float, gpu: Target) -> _Blocks:
     totals = memory, traffic / PORT_BYTES / cycles, arithmetic / gpu.reach.arithmetic
     memory, port, arithmetic = (total / work.blocks for total in totals)
     return _Blocks(work.blocks, memory, port, arithmetic, _waiting(work, trips, miss, gpu))
+
+
+@functools.cache
+def _streaming_share(gpu: Target) -> float:
+    """Of DRAM's bandwidth, for weights, which are only read: what cuBLAS is measured to get."""
+    fits, l2 = fits_for(gpu), gpu.l2_bandwidth / gpu.bandwidth
+    return max(min(fit.dram, fit.l2 * l2) for fit in (fits.product, fits.vector))
 
 
 def _by_size(work: Any, average: _Blocks) -> Iterator[_Blocks]:

@@ -14,6 +14,7 @@ from onnxweave.forecast.operation import Operation
 
 _MOST_PACKED_ROWS = 16  # With more, MatMulNBits unpacks its weights for cuBLAS.
 _PACKED_COLUMNS = 8  # Of a block of its own kernel, one to a warp.
+_PACKED_STEP = 256  # Eight weights for each thread of the warp.
 
 
 class Product(NamedTuple):
@@ -104,7 +105,21 @@ def _multiply_packed(op: Operation, product: Product, target: Target) -> list[Ti
         unpack = stream_time(weights + op.x.bytes_of(product.columns * product.depth), target)
         return [unpack, *_multiply(op, product, target), *_added_bias(op, 5, target)]
     blocks = math.ceil(product.columns / _PACKED_COLUMNS)
-    work = Work(Unit.FP32, blocks, 256, op.moved, product.operations, 1, weights=weights)
+    # It copies its scales to shared memory, and then reads 16, 4 or 1 steps of the depth at a time.
+    steps, rest = divmod(product.depth, _PACKED_STEP)
+    trips = 1 + steps // 16 + steps % 16 // 4 + steps % 4 + bool(rest)
+    unpacking = 2 * product.columns * product.depth  # An instruction for each weight.
+    work = Work(
+        Unit.FP32,
+        blocks,
+        256,
+        op.moved,
+        product.operations,
+        trips,
+        weights=weights,
+        lead_trips=2,
+        issued=product.operations + unpacking,
+    )
     return [launch_time([work], target)]
 
 

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from onnxweave import sizes
 from onnxweave.kernels.dtypes import item_bytes
-from onnxweave.kernels.loops import Choose, Let, Load, Lookup, Reduce, SizeValue, Store, Value, walk
+from onnxweave.kernels.loops import (
+    Apply,
+    Choose,
+    Let,
+    Load,
+    Lookup,
+    Reduce,
+    SizeValue,
+    Store,
+    Value,
+    walk,
+)
 from onnxweave.sizes import Atom, Expr, Size, ceil_div, maximum, minimum, product
 
 LOADS_IN_FLIGHT = 4  # Of one loop, which is unrolled that often.
@@ -63,6 +74,16 @@ def round_trips(values: Iterable[Value], known: Container[Value] = ()) -> Size:
             case _:
                 trips[value] = _most(waits)
     return _most(trips.get(value, 0) for value in results)
+
+
+def unconditional_loads(values: Sequence[Value]) -> list[Load]:
+    seen = dict.fromkeys(values)
+    pending = list(seen)
+    while pending:
+        if isinstance(value := pending.pop(), Apply):
+            pending += (operand for operand in value.operands if operand not in seen)
+            seen.update(dict.fromkeys(value.operands))
+    return [value for value in seen if isinstance(value, Load)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,9 @@ from onnxweave.kernels.dtypes import memory_type
 from onnxweave.kernels.emit import Emitter
 from onnxweave.kernels.loops import Nest
 from onnxweave.kernels.matrix.attention import schedule_attention
-from onnxweave.kernels.matrix.gemm import Scheduled, schedule_product
+from onnxweave.kernels.matrix.gemm import schedule_product
 from onnxweave.kernels.matrix.nests import AttentionNest, MatrixNest, ProductNest
+from onnxweave.kernels.matrix.scheduled import Scheduled
 from onnxweave.kernels.pointwise import schedule_pointwise
 from onnxweave.kernels.rows import schedule_rows
 from onnxweave.kernels.writer import Writer
@@ -65,7 +66,8 @@ def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size],
         *(f"{memory_type(t)}* __restrict__ t{n}" for n, t in emitter.stored.items()),
         *(f"u{bits} {name}" for (_, bits), name in writer.parameters.items()),
     ]
-    header = f'extern "C" __global__ void __launch_bounds__(block_threads) {ENTRY}('
+    bounds = f"block_threads, {kernel.least_resident}" if kernel.least_resident else "block_threads"
+    header = f'extern "C" __global__ void __launch_bounds__({bounds}) {ENTRY}('
     lines = [
         prelude(kernel.header, writer.index_type, threads),
         header + ", ".join(parameters) + ") {",

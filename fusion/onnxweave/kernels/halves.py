@@ -25,6 +25,7 @@ _INEXACT = frozenset(
     | {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
     | {"com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization"}
     | {"RotaryEmbedding", "com.microsoft.RotaryEmbedding"}
+    | {"com.microsoft.GatherBlockQuantized", "com.microsoft.MatMulNBits"}
 )
 
 

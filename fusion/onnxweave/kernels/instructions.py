@@ -13,7 +13,7 @@ _FUNCTIONS: Mapping[str, int] = {
     **dict.fromkeys(["add", "subtract", "multiply", "negate", "magnitude", "fma", "fabs"], 1),
     **dict.fromkeys(["min", "max", "ceil", "floor", "rint", "isinf", "convert", "f16"], 1),
     **dict.fromkeys(["larger", "smaller", "larger_number", "smaller_number", "unit_clamp"], 2),
-    **dict.fromkeys(["divide", "rsqrt", "bf16", "floored_remainder"], 3),
+    **dict.fromkeys(["divide", "rsqrt", "bf16", "bit_field", "floored_remainder"], 3),
     **dict.fromkeys(["log", "log1p", "expm1"], 20),
     **dict.fromkeys(["sin", "cos", "tan", "asin", "acos", "atan", "gelu", "tanh_gelu"], 30),
     **dict.fromkeys(["sinh", "cosh", "asinh", "acosh", "atanh", "fmod", "integer_power"], 30),

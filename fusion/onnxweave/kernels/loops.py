@@ -111,6 +111,17 @@ class Apply(Value):
 
 
 @dataclass(frozen=True, eq=False)
+class Dequantised(Apply):
+    """Its arguments are the byte and the shift of a code, those of its zero point, and its scale.
+
+    The last three are the same for each aligned `block` of codes, which lie side by side.
+    """
+
+    bits: int
+    block: int
+
+
+@dataclass(frozen=True, eq=False)
 class Choose(Value):
     """Only the chosen side is evaluated, so the other may index out of bounds."""
 

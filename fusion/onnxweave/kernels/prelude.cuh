@@ -121,6 +121,13 @@ INLINE To convert(From x) {
   else return x < 0 || sizeof(To) == 4 ? To(i64(x)) : To(x);
 }
 
+// A quantised number. One that has a float's type, as a zero point may, is not packed.
+template <int Bits, typename T>
+INLINE float bit_field(T packed, u32 shift) {
+  if constexpr (sizeof(T) == 1) return packed >> shift & ((1 << Bits) - 1);
+  else return float(packed);
+}
+
 // ---- Activations ----
 
 template <typename T> INLINE T unit_clamp(T x) { return x < 0 ? T(0) : x > 1 ? T(1) : x; }

@@ -68,6 +68,7 @@ class Part:
     chunks: int = 1  # More than 1 if each sum of the product is spread over that many blocks.
     routes: tuple[Route, ...] = ()
     product: int | None = None
+    partner: int | None = None  # A second product of the same left operand, as in a gate.
     attention: Attention | None = None
     setting: Mapping[str, int] = field(default_factory=dict)  # See settings.py.
     spread: Spread | None = None  # Set by lower.py, not by the planner.

@@ -14,14 +14,19 @@ from functools import cached_property, reduce
 from onnxweave import sizes
 from onnxweave.cost.work import Work
 from onnxweave.kernels import dtypes
-from onnxweave.kernels.accesses import LOADS_IN_FLIGHT, bytes_read, bytes_written, round_trips
+from onnxweave.kernels.accesses import (
+    LOADS_IN_FLIGHT,
+    bytes_read,
+    bytes_written,
+    round_trips,
+    unconditional_loads,
+)
 from onnxweave.kernels.emit import Emitter, Lanes
 from onnxweave.kernels.loops import (
     Apply,
     Axis,
     Choose,
     Literal,
-    Load,
     Nest,
     Reduce,
     SizeValue,
@@ -103,16 +108,6 @@ def _follows_from(value: Value, finished: Mapping[Value, str]) -> bool:
     return isinstance(value, Apply | Choose) and all(map(is_uniform, value.operands))
 
 
-def _unconditional_loads(values: Sequence[Value]) -> list[Load]:
-    seen = dict.fromkeys(values)
-    pending = list(seen)
-    while pending:
-        if isinstance(value := pending.pop(), Apply):
-            pending += (operand for operand in value.operands if operand not in seen)
-            seen.update(dict.fromkeys(value.operands))
-    return [value for value in seen if isinstance(value, Load)]
-
-
 class _Walk:
     """One thread's share of its team's elements, or of the results of its row's chunks."""
 
@@ -150,7 +145,7 @@ class _Walk:
         """So that no load waits for a reduction."""
         certain = [value for values, runs in self.passes if runs == 1 for value in values]
         for lanes, _ in self._held if self.passes else ():
-            for load in _unconditional_loads(certain) if self.is_early else ():
+            for load in unconditional_loads(certain) if self.is_early else ():
                 self._emitter.value(load, lanes)
 
     @contextmanager

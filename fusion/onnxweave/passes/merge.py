@@ -16,8 +16,11 @@ from onnxweave.cost.gpus import Target
 from onnxweave.cost.libraries import stream_time
 from onnxweave.forecast.operation import Tensor, operation_of
 from onnxweave.forecast.operators import operation_times
+from onnxweave.kernels.operators.base import Kind
+from onnxweave.kernels.operators.products import MatMul
 from onnxweave.model.editor import Editor
 from onnxweave.passes.split_bias import Product, find_products, finish, multiply
+from onnxweave.planner.neighbours import has_few_rows
 from onnxweave.planner.policy import Policy
 
 # Of weights and results together: concatenating holds a few copies of the weights, and the result
@@ -53,6 +56,7 @@ def find_merges(graph: ir.Graph, facts: Facts, policy: Policy) -> list[Merge]:
         for group in siblings.values()
         for merge in _batches(group)
         if all(_gains(merge.products, facts, target) for target in policy.targets)
+        and (policy.matmul == "library" or not _is_thin_gate(merge.products, facts))
     ]
     # A weight that anything else reads would be stored twice. Layers may share whole merges.
     repeats = Counter(merge.weights for merge in merges)
@@ -78,6 +82,28 @@ def apply_merges(merges: Sequence[Merge], facts: Facts, editor: Editor) -> str:
             editor.move_before(product.node)
             finish(product, part, editor)
     return f"{sum(len(m.products) for m in merges)} products that share inputs as {len(merges)}"
+
+
+def _is_thin_gate(products: Sequence[Product], facts: Facts) -> bool:
+    """As gate and up at one token, which the thin kernel takes together with their activation."""
+    operators = [facts.operators.get(product.node) for product in products]
+    if len(products) != 2 or not all(
+        isinstance(o, MatMul) and has_few_rows(o, facts) for o in operators
+    ):
+        return False
+    first, second = (_elementwise_after(product.node, facts) for product in products)
+    return not first.isdisjoint(second)
+
+
+def _elementwise_after(node: ir.Node, facts: Facts) -> set[ir.Node]:
+    found, pending = set[ir.Node](), [node]
+    while pending:
+        users = set(pending.pop().successors()) - found
+        pending += (
+            n for n in users if n in facts.operators and facts.operators[n].kind is Kind.POINTWISE
+        )
+        found.update(pending)
+    return found
 
 
 def _gains(products: Sequence[Product], facts: Facts, target: Target) -> bool:

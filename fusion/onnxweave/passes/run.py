@@ -18,7 +18,7 @@ from onnxweave.model.editor import Editor
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.normalise import freeze_inputs
 from onnxweave.model.workspace import Workspace
-from onnxweave.passes import attention, join_heads, merge, split_bias
+from onnxweave.passes import attention, join_heads, merge, repack, split_bias
 from onnxweave.passes.simplify import simplify
 from onnxweave.planner.plan import Layout, Planner, Schedules
 from onnxweave.planner.policy import SLACK, Evidence, Policy
@@ -45,6 +45,7 @@ PASSES = (
     Pass("merge", merge.find_merges, merge.apply_merges),
     Pass("split bias", split_bias.find_biases, split_bias.split_biases, wins_ties=True),
     Pass("join heads", join_heads.find_joins, join_heads.apply_joins, is_intricate=True),
+    Pass("repack", repack.find_weights, repack.repack),
 )
 
 
@@ -151,8 +152,9 @@ def _slower(fallback: Forecast, rival: Forecast, policy: Policy) -> str:
     return ""
 
 
-def _outline(graph: ir.Graph) -> Iterator[tuple[str, tuple[str, int]]]:
-    return ((str(node.name), (node.op_type, len(node.inputs))) for node in all_nodes(graph))
+def _outline(graph: ir.Graph) -> Iterator[tuple[str, tuple[str, int, int]]]:
+    for node in all_nodes(graph):
+        yield str(node.name), (node.op_type, len(node.inputs), len(node.attributes))
 
 
 def _declare_fixed_shapes(graph: ir.Graph, facts: Facts) -> None:

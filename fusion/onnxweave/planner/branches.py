@@ -7,13 +7,17 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from onnxweave import sizes
 from onnxweave.analysis.dependences import operator_name
 from onnxweave.attention.multi_head import factor_of
 from onnxweave.errors import Unsupported
+from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.planner.calls import Branch, Delegated
 from onnxweave.planner.groups import Group, groups_among
 from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.planner.neighbours import products_among
 from onnxweave.planner.regions import Site
+from onnxweave.planner.times import products_of
 from onnxweave.runtime.operators import can_invoke
 
 
@@ -33,8 +37,9 @@ def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], 
     fusable = {node for node in group.nodes if node in facts.operators and node not in folded}
     groups = groups_among(group.nodes, fusable, group.outputs, facts)
     lone = {one.launching[0] for one in groups if len(one.launching) == 1}
+    lone.difference_update(products_among(lone, facts))
     if theirs := {
-        node for node in lone if _can_invoke(node.op_type, node.domain, node.inputs, facts)
+        node for node in lone if is_invocable(node.op_type, node.domain, node.inputs, facts)
     }:
         return library_branch(group, facts.without(theirs), site_of)
     free = fusable.difference(node for inner in groups for node in inner.nodes)
@@ -62,10 +67,20 @@ def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], 
     return Branch(tuple(steps[number] for number in order), views=views)
 
 
+def few_rows_first(
+    site: Site, apart: KernelFacts, site_of: Callable[[Group], Site]
+) -> list[Branch]:
+    """For `--matmul own`: past a few rows, the group is cut where only the thin kernel joins it."""
+    rows = {sizes.substitute(one.problem.rows, site.sizes) for one in products_of(site)}
+    are_few = sizes.product(sizes.less(count, THIN + 1) for count in rows)
+    return [Branch((site,), are_few), library_branch(site.group, apart, site_of)]
+
+
 def _delegated(node: ir.Node, group: Group, facts: KernelFacts) -> Delegated:
     """cuBLAS reads a transposed operand in place, and scales its result at no cost."""
     op_type, domain, inputs = node.op_type, node.domain, list(node.inputs)
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes.pop("accuracy_level", None)  # Only the CPU provider would round its input for it.
     for position, value in enumerate(node.inputs if operator_name(node) == "MatMul" else ()):
         source = value.producer() if value and len(value.uses()) == 1 else None
         if source in group.nodes and value not in group.outputs and source and _swaps_last(source):
@@ -77,12 +92,12 @@ def _delegated(node: ir.Node, group: Group, facts: KernelFacts) -> Delegated:
         is_alike = facts.types[user.outputs[0]] == facts.types[result]
         if is_alike and user in facts.operators and (alpha := factor_of(user, result, facts)):
             op_type, domain, attributes["alpha"], last = "FusedMatMul", "com.microsoft", alpha, user
-    if not _can_invoke(op_type, domain, inputs, facts):
+    if not is_invocable(op_type, domain, inputs, facts):
         raise Unsupported(f"ORT's own {op_type} could not take over at other sizes")
     return Delegated(node, op_type, domain, attributes, tuple(inputs), last)
 
 
-def _can_invoke(
+def is_invocable(
     op_type: str, domain: str, inputs: Sequence[ir.Value | None], facts: KernelFacts
 ) -> bool:
     types = [facts.types[value].dtype if value else None for value in inputs]

@@ -43,6 +43,7 @@ class Branch:
     condition: Size = 1  # On the graph's sizes.
     views: Mapping[ir.Value, ir.Value] = field(default_factory=dict)  # Whose memory each is.
     types: Mapping[ir.Value, TensorType] = field(default_factory=dict)  # Of values of its own.
+    facts: Facts | None = None  # If its steps are those of a private graph.
 
     def views_outside(
         self, given: Mapping[ir.Value, ir.Value], results: Mapping[ir.Value, ir.Value]

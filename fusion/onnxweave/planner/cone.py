@@ -14,11 +14,13 @@ from onnxweave.kernels.loops import Rows
 class Path:
     """How elements of a product get to a value: the layout nodes, each with an input and an output.
 
-    Without a `product`, they are those of the first move's input.
+    Without a `product`, they are those of the first move's input. With a `partner`, each needs
+    the same element of that product too.
     """
 
     product: ir.Node | None
     moves: tuple[tuple[ir.Node, int, int], ...] = ()
+    partner: ir.Node | None = None
 
 
 @dataclass(frozen=True)

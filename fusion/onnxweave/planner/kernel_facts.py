@@ -20,6 +20,8 @@ _WITH_LIBRARY = "it stays with cuBLAS or cuDNN, which offer no PTX to fuse"
 
 
 class KernelFacts(Facts):
+    has_other_branch = True  # For the sizes at which a product's rows are no longer few.
+
     def __init__(
         self, graph: ir.Graph, facts: Facts, matrix: MatrixOptions, with_products: bool = True
     ) -> None:
@@ -52,6 +54,11 @@ class KernelFacts(Facts):
             return self
         facts = copy.copy(self)
         facts.operators = {node: one for node, one in self.operators.items() if node not in nodes}
+        return facts
+
+    def for_any_rows(self) -> KernelFacts:
+        facts = copy.copy(self)
+        facts.has_other_branch = False
         return facts
 
     def _is_direct(self, conv: Conv) -> bool:

@@ -7,7 +7,7 @@ ORT never sees.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -15,19 +15,16 @@ from onnx_ir.passes import common
 
 from onnxweave import sizes
 from onnxweave.analysis.case import Case
-from onnxweave.analysis.facts import Facts
 from onnxweave.attention.match import find_attention
 from onnxweave.attention.multi_head import as_multi_head, fold
 from onnxweave.cost.gpus import Target
 from onnxweave.errors import Unsupported
 from onnxweave.model.editor import Editor, Input
-from onnxweave.model.normalise import FUNCTIONS_IR_VERSION
-from onnxweave.planner.branches import library_branch
-from onnxweave.planner.calls import Branch
 from onnxweave.planner.groups import Group
 from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.planner.private import private_branch, private_copy
 from onnxweave.planner.ranges import near_typical
-from onnxweave.planner.regions import Site, outside
+from onnxweave.planner.regions import Site
 from onnxweave.planner.times import steps_time
 from onnxweave.sizes import Expr
 
@@ -42,7 +39,7 @@ class MultiHeadBranch:
         targets: Sequence[Target],
         site_of: Callable[[Group, KernelFacts], Site],
     ) -> None:
-        model, given = _copy(group, facts)
+        model, given = private_copy(group, facts)
         graph, before = model.graph, facts.inside(model.graph, given)
         found = (as_multi_head(one, before, targets) for one in find_attention(graph, before))
         if not (forms := list(filter(None, found))):
@@ -54,22 +51,15 @@ class MultiHeadBranch:
         common.RemoveUnusedNodesPass()(model)
 
         after = facts.inside(graph, given, editor.sizes)
-        self._facts = own = KernelFacts(graph, after, facts.matrix, with_products=False)
+        own = KernelFacts(graph, after, facts.matrix, with_products=False)
         nodes = tuple(node for node in graph if node.outputs[0] not in own.constant)
         private = Group(nodes, tuple(graph.outputs), (), ())
         graph.outputs.clear()  # Or a view that is one would be copied.
-        plain = library_branch(private, own, lambda inner: near_typical(site_of(inner, own)))
+        plain = private_branch(group, private, given, own, lambda g: near_typical(site_of(g, own)))
         sites = [step for step in plain.steps if isinstance(step, Site)]
         needs = (holds for site in sites for holds in site.conditions())
-        results = dict(zip(group.outputs, private.outputs, strict=True))
-        originals = {node.name: node for node in group.nodes}
-        used = (v for step in plain.steps for v in (*step.inputs, *step.outputs) if v)
-        self.branch = Branch(
-            tuple(_named(s, originals) if isinstance(s, Site) else s for s in plain.steps),
-            sizes.product({*(form.condition for form in forms), *needs}),
-            plain.views_outside(given, results),
-            {value: own.types[value] for value in used},
-        )
+        condition = sizes.product({*(form.condition for form in forms), *needs})
+        self.branch, self._facts = replace(plain, condition=condition), own
 
     def time(self, case: Case, target: Target) -> float:
         """Infinite at sizes that it leaves to the next branch."""
@@ -92,24 +82,6 @@ class _SizingEditor(Editor):
         return value
 
 
-def _copy(group: Group, facts: Facts) -> tuple[ir.Model, dict[ir.Value, ir.Value]]:
-    """Also the value that each of its inputs stands for."""
-    made = {value for node in group.nodes for value in node.outputs}
-    read = outside((value for node in group.nodes for value in node.inputs if value), made)
-    copies = {value: ir.Value(name=value.name, const_value=value.const_value) for value in read}
-    given, nodes = {copy: value for value, copy in copies.items()}, []
-    for node in group.nodes:
-        outputs = [ir.Value(name=value.name) for value in node.outputs]
-        inputs, attributes = [v and copies[v] for v in node.inputs], node.attributes.values()
-        nodes.append(
-            ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)
-        )
-        copies.update(zip(node.outputs, outputs, strict=True))
-    results = [copies[value] for value in group.outputs]
-    graph = ir.Graph([*given], results, nodes=nodes, opset_imports={**facts.opsets})
-    return ir.Model(graph, ir_version=FUNCTIONS_IR_VERSION), given
-
-
 def _cancel_transposes(graph: ir.Graph, editor: Editor) -> None:
     def order(node: ir.Node) -> Sequence[int]:
         return node.attributes.get_ints("perm", ()) if node.op_type == "Transpose" else ()
@@ -119,15 +91,3 @@ def _cancel_transposes(graph: ir.Graph, editor: Editor) -> None:
         if first and order(first) and all(order(first)[a] == n for n, a in enumerate(order(node))):
             editor.move_before(node)
             editor.replace(node, editor.add("Identity", first.inputs[0]))
-
-
-def _named(site: Site, originals: Mapping[str | None, ir.Node]) -> Site:
-    """With the model's own nodes for a report to show, in place of their copies."""
-
-    def own(nodes: Sequence[ir.Node]) -> tuple[ir.Node, ...]:
-        """The editor names a node after the one that it stands before."""
-        names = (name for node in nodes for name in (node.name, str(node.name).rpartition("/")[0]))
-        return tuple(dict.fromkeys(originals[name] for name in names if name in originals))
-
-    group = replace(site.group, launching=own(site.group.launching))
-    return replace(site, group=group, members=tuple(map(own, site.members)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -29,7 +29,7 @@ def is_matrix(node: ir.Node, facts: KernelFacts) -> bool:
 
 
 def is_product(node: ir.Node, facts: Facts) -> bool:
-    """Whether it is a MatMul, Gemm or Conv that we have a kernel for, and may take."""
+    """Whether it is a matrix product or a Conv that we have a kernel for, and may take."""
     return isinstance(facts.operators.get(node), Product)
 
 
@@ -40,7 +40,7 @@ def products_among(nodes: Iterable[ir.Node], facts: Facts) -> list[ir.Node]:
 def chunks_of(product: ir.Node, facts: KernelFacts) -> int:
     operator = facts.operators[product]
     assert isinstance(operator, Product)
-    if product in facts.chains:
+    if product in facts.chains or (operator.streams_columns and has_few_rows(operator, facts)):
         return 1
     return depth_chunks(operator.problem, operator.dtype, facts.matrix, facts.at_typical)
 
@@ -79,11 +79,29 @@ def paths_after(
         return None
     if is_move(operator):
         return _moved(node, held, operator)
-    # One element must need one accumulator, and no other element the same.
-    is_plain = len(set(held.values())) == 1 and len(node.outputs) == 1
-    if is_plain and all(_keeps_order(operator, position) for position in held):
-        return [next(iter(held.values()))]
-    return None
+    if len(node.outputs) > 1 or not all(_keeps_order(operator, position) for position in held):
+        return None
+    # One element must need one place among the accumulators, and no other element the same.
+    if len(found := dict.fromkeys(held.values())) == 1:
+        return [*found]
+    pair = _paired([path for paths in found for path in paths], facts)
+    return [(pair,)] if pair else None
+
+
+def _paired(paths: Sequence[Path], facts: KernelFacts) -> Path | None:
+    """The thin kernel sums two products at once, if only the values of their weights differ."""
+    found = dict.fromkeys(n for path in paths for n in (path.product, path.partner) if n)
+    if len(found) != 2 or any(path.moves for path in paths):
+        return None
+    first, second = found
+    operator = facts.operators[first]
+    is_pair = (
+        first.inputs[0] is second.inputs[0]
+        and operator == facts.operators[second]
+        and facts.constant.issuperset(v for node in found for v in node.inputs[1:] if v)
+        and all(_is_thin(node, facts) for node in found)
+    )
+    return Path(first, partner=second) if is_pair else None
 
 
 def _moved(
@@ -112,18 +130,28 @@ def _keeps_order(operator: Operator, position: int) -> bool:
 
 
 def _takes_norm(node: ir.Node, position: int, cone: Cone, facts: KernelFacts) -> bool:
-    """Every block would reduce the rows again, so they must be few whatever the input."""
+    """Every block would reduce the rows again, so they must be few."""
     operator = facts.operators[node]
-    if node in facts.chains or not isinstance(operator, Product) or position != 0:
+    if not isinstance(operator, Product) or position != 0 or not _is_thin(node, facts):
         return False
-    rows, depth = operator.problem.rows, operator.problem.depth
+    return cone.rows == Rows(operator.problem.rows, operator.problem.depth, 1) and not cone.per_row
+
+
+def _is_thin(node: ir.Node, facts: KernelFacts) -> bool:
+    """Whether one launch of the thin kernel may be all that the product has."""
+    operator = facts.operators[node]
     return (
-        operator.sums_rows
-        and isinstance(rows, int)
-        and 0 < rows <= THIN
-        and (cone.rows, cone.per_row) == (Rows(rows, depth, 1), False)
+        isinstance(operator, Product)
+        and node not in facts.chains
+        and operator.sums_rows
+        and has_few_rows(operator, facts)
+        and (facts.has_other_branch or isinstance(operator.problem.rows, int))
         and chunks_of(node, facts) == 1
     )
+
+
+def has_few_rows(operator: Product, facts: Facts) -> bool:
+    return 0 < facts.at_typical(operator.problem.rows) <= THIN
 
 
 def _evaluations(operator: Operator, position: int, facts: KernelFacts) -> int:

@@ -24,7 +24,7 @@ def routed_parts(
     by_source: dict[Hashable, list[tuple[ir.Value, Path]]] = defaultdict(list)
     for value in outputs:
         for path in cones[value].paths:
-            by_source[path.product or path.moves[0]].append((value, path))
+            by_source[path.product or path.moves[0], path.partner].append((value, path))
     for found in by_source.values():
         routes = tuple(
             Route(numbers[value], tuple(Move(steps[node], *ends) for node, *ends in path.moves))
@@ -34,7 +34,7 @@ def routed_parts(
         if (product := found[0][1].product) is None:
             yield Part(stored, routes=routes)
             continue
-        attention = None
+        attention, partner = None, found[0][1].partner
         if chain := facts.chains.get(product):
             attention = Attention(steps[chain.nodes[0]], steps[chain.softmax], chain.zeroes_nan)
         yield Part(
@@ -42,5 +42,6 @@ def routed_parts(
             chunks=chunks_of(product, facts),
             routes=routes,
             product=steps[product],
+            partner=steps[partner] if partner else None,
             attention=attention,
         )

@@ -19,9 +19,10 @@ from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.model.normalise import CALL_PREFIX
 from onnxweave.planner import ranges
-from onnxweave.planner.branches import library_branch
+from onnxweave.planner.branches import few_rows_first, library_branch
 from onnxweave.planner.calls import Branch, Call, call_of
 from onnxweave.planner.groups import ALONE, Group, find_groups
+from onnxweave.planner.joining import cones_of
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.multi_head_branch import MultiHeadBranch
 from onnxweave.planner.neighbours import is_product, products_among
@@ -33,20 +34,21 @@ from onnxweave.planner.survey import Survey
 from onnxweave.planner.times import (
     MARGIN,
     Times,
+    branch_time,
     margin,
     products_of,
     site_time,
-    steps_time,
     works_of,
 )
+from onnxweave.planner.unpacking import unpacking_branch
 from onnxweave.runtime.format import MAX_FUNCTIONS
 from onnxweave.tuning.records import Record
 
 Schedules = dict[tuple[str, str], Site | Error]  # By kind and setting. It may outlast a plan.
 
 _NO_GAIN = (
-    f"it stays with cuBLAS or cuDNN: our kernel is not estimated to be {MARGIN} times as fast, and"
-    " no GPU has measured it to be faster. --matmul own takes it"
+    f"it stays with cuBLAS, cuDNN or ORT: our kernel is not estimated to be {MARGIN} times as fast"
+    " (with one row, as fast), and no GPU has measured it to be faster. --matmul own takes it"
 )
 
 
@@ -171,7 +173,7 @@ class Planner:
             own = self._each(functools.partial(site_time, site))
             theirs = self._ort_time(site.group.nodes)
             if other := self._softmax_branch(site, facts):
-                own = np.minimum(own, self._each(functools.partial(steps_time, other.steps, facts)))
+                own = np.minimum(own, self._each(functools.partial(branch_time, other, facts)))
             if not products_among(site.group.nodes, facts) and (
                 reason := self._objection(site, own, theirs)
             ):
@@ -255,8 +257,9 @@ class Planner:
             raise Unsupported(objection)
         if not ranges.varying_sizes(site):
             return charged
-        steps = self._library_branch(site, facts).steps
-        theirs = self._each(functools.partial(steps_time, steps, facts))
+        theirs = self._each(
+            functools.partial(branch_time, self._library_branch(site, facts), facts)
+        )
         return np.minimum(charged, theirs)
 
     def _branches(self, site: Site, facts: KernelFacts) -> Sequence[Branch]:
@@ -265,6 +268,8 @@ class Planner:
             near = site
         elif self._policy.matmul != "own" and products_of(site) and ranges.varying_sizes(site):
             library, near = self._library_branch(site, facts), ranges.near_typical(site)
+        elif cones_of(list(site.group.nodes), apart := facts.for_any_rows()) is None:
+            return few_rows_first(site, apart, lambda group: self._site(group, apart))
         else:
             return ()
         rivals = Rivals(site, facts, self._policy.targets, library, self._multi_head(site, facts))
@@ -287,7 +292,8 @@ class Planner:
         """Made for the first other typical size, where it is most likely to run."""
         case = next((case for case in self._cases if case is not facts.typical), facts.typical)
         plain = self._without_products(case).without(ranges.long_softmaxes(site).keys())
-        return library_branch(site.group, plain, lambda group: self._site(group, plain))
+        unpacking = unpacking_branch(site.group, plain, self._site)
+        return unpacking or library_branch(site.group, plain, lambda g: self._site(g, plain))
 
     def _softmax_branch(self, site: Site, facts: KernelFacts) -> Branch | None:
         with suppress(Unsupported):

@@ -112,14 +112,15 @@ def _behind(
     part: Part, nodes: Sequence[ir.Node], values: Sequence[ir.Value], cones: Mapping[ir.Value, Cone]
 ) -> set[ir.Node | None]:
     """Of what goes into a Concat, other products have parts of their own."""
-    own = None if part.product is None else nodes[part.product]
+    steps = {part.product, part.partner} - {None} or {None}
+    own = {None if step is None else nodes[step] for step in steps}
     sources = {source for tensor in part.outputs for source, _ in cones[values[tensor]].terms}
     return {
         source.producer()
         for source in sources
         if source not in cones
         or not cones[source].paths
-        or any(path.product is own for path in cones[source].paths)
+        or any(path.product in own for path in cones[source].paths)
     }
 
 

@@ -14,7 +14,7 @@ from onnxweave.planner import ranges
 from onnxweave.planner.calls import Branch
 from onnxweave.planner.multi_head_branch import MultiHeadBranch
 from onnxweave.planner.regions import Site
-from onnxweave.planner.times import margin, site_time, steps_time
+from onnxweave.planner.times import branch_time, margin, site_time
 from onnxweave.tuning.records import Record
 
 
@@ -63,7 +63,7 @@ class Rivals:
         return [*found, self.library]
 
     def _plain(self, case: Case) -> list[float]:
-        return [steps_time(self.library.steps, self.facts, case, t) for t in self.targets]
+        return [branch_time(self.library, self.facts, case, t) for t in self.targets]
 
     def _fused(self, case: Case) -> list[float]:
         return [

@@ -16,7 +16,7 @@ from onnxweave.cost.work import Work
 from onnxweave.forecast.operators import node_steps
 from onnxweave.kernels.operators.products import Product
 from onnxweave.kernels.variants import Variant
-from onnxweave.planner.calls import Delegated
+from onnxweave.planner.calls import Branch, Delegated
 from onnxweave.planner.policy import SLACK
 from onnxweave.planner.regions import Site
 from onnxweave.sizes import Evaluator
@@ -58,15 +58,23 @@ def steps_time(
     )
 
 
+def branch_time(branch: Branch, facts: Facts, case: Case, target: Target) -> float:
+    return steps_time(branch.steps, branch.facts or facts, case, target)
+
+
 def products_of(site: Site) -> list[Product]:
     return [step.operator for step in site.region.steps if isinstance(step.operator, Product)]
 
 
 def margin(site: Site, case: Case) -> float:
-    """With one row a tie will do: either kernel only streams the weights, and a launch is saved."""
+    """With one row, either kernel only streams the weights. Ours then needs only to tie if it
+    saves a launch, and to be ahead if it reads them in whole lines."""
     size, products = site.evaluator(case), products_of(site)
-    is_one_row = all(min(size(p.problem.rows), size(p.problem.columns)) == 1 for p in products)
-    saves_launches = len(site.group.launching) > len(products) or any(p.has(2) for p in products)
     if not products:
         return 1
-    return 1 / SLACK if is_one_row and saves_launches and not site.has_attention else MARGIN
+    is_one_row = all(min(size(p.problem.rows), size(p.problem.columns)) == 1 for p in products)
+    if site.has_attention or not is_one_row:
+        return MARGIN
+    if len(site.group.launching) > len(products) or any(p.has_bias for p in products):
+        return 1 / SLACK
+    return 1 if all(p.streams_columns for p in products) else MARGIN

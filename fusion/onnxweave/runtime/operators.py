@@ -34,6 +34,7 @@ class Kernels:
     last: int  # The last version of the operator that has kernels.
     constraints: tuple[tuple[str, int], ...] = (("T", 0),)  # Each with an input of that type.
     host_inputs: frozenset[int] = frozenset()  # Those that it reads on the CPU.
+    most_inputs: int | None = None
 
 
 KERNELS: Mapping[tuple[str, str], Kernels] = {
@@ -48,7 +49,10 @@ KERNELS: Mapping[tuple[str, str], Kernels] = {
     (CONTRIB, "MultiHeadAttention"): Kernels(
         {_FP32: 1, _FP16: 1, _BF16: 1}, 1, host_inputs=frozenset({8})
     ),
-    (CONTRIB, "MatMulNBits"): Kernels({_FP32: 1, _FP16: 1, _BF16: 1}, 1, (("T1", 0),)),
+    # With a fourth input it asks its node for that one's type, and `CreateOp` has left it null.
+    (CONTRIB, "MatMulNBits"): Kernels(
+        {_FP32: 1, _FP16: 1, _BF16: 1}, 1, (("T1", 0),), most_inputs=3
+    ),
     (CONTRIB, "GroupQueryAttention"): Kernels(
         {_FP16: 1, _BF16: 1}, 1, (("T", 0), ("T_CACHE", 3)), frozenset({6})
     ),
@@ -69,6 +73,8 @@ def can_invoke(
     kernels, schema = KERNELS.get((domain, op_type)), _schema(op_type, domain, version)
     given = {number: dtype for number, dtype in enumerate(input_dtypes) if dtype}
     if not (kernels and schema and given.get(0) in kernels.since):
+        return False
+    if kernels.most_inputs and max(given) >= kernels.most_inputs:
         return False
     has_version = kernels.since[given[0]] <= schema.version <= kernels.last
     return has_version and set(on_host) == given.keys() & kernels.host_inputs

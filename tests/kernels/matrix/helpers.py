@@ -29,11 +29,22 @@ class Kernels:
     """`text` has {T} for the type. The right answer is ORT's in fp32, on the same inputs."""
 
     def __init__(
-        self, text, kind="float", dims=None, opset=17, tf32=False, has_mma=True, multiprocessors=0
+        self,
+        text,
+        kind="float",
+        dims=None,
+        opset=17,
+        tf32=False,
+        has_mma=True,
+        multiprocessors=0,
+        weights=None,
     ):
         self._tolerance = TOLERANCES["tf32" if tf32 else kind]
-        self._reference = stock(parse(text.replace("{T}", "float"), opset))
-        model = ir.from_proto(parse(text.replace("{T}", kind), opset))
+        dtype = ir.DataType[kind.upper()].numpy()
+        own = {n: a if a.dtype == np.uint8 else a.astype(dtype) for n, a in (weights or {}).items()}
+        wide = {n: a if a.dtype == np.uint8 else a.astype(np.float32) for n, a in own.items()}
+        self._reference = stock(parse(text.replace("{T}", "float"), opset, **wide))
+        model = ir.from_proto(parse(text.replace("{T}", kind), opset, **own))
         self._graph, self.dims = model.graph, dims or {}
         simplify(model, self._shapes(self.dims))
         gpu = target_of("sm_90" if has_mma else "sm_75", multiprocessors=multiprocessors)

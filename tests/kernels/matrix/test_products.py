@@ -99,7 +99,7 @@ def test_a_long_depth_is_split_over_two_launches():
 
 
 def test_a_long_depth_is_split_whatever_the_rows():
-    kernels = Kernels(graph("a[M,4100] b[4100,12]", MATMUL, y=2), dims={"M": 1})
+    kernels = Kernels(graph("a[M,16400] b[16400,12]", MATMUL, y=2), dims={"M": 1})
     assert len(kernels.check().check(M=0).check(M=10).launches) == 2
     both_open = Kernels(graph("a[M,4100] b[4100,N]", MATMUL, y=2), dims={"M": 1, "N": 12})
     assert len(both_open.launches) == 1

@@ -11,9 +11,9 @@ from onnxweave.kernels import dtypes
 from onnxweave.kernels.accesses import bytes_read, bytes_written, round_trips
 from onnxweave.kernels.emit import WIDEST_ACCESS, Emitter
 from onnxweave.kernels.matrix import ranking
-from onnxweave.kernels.matrix.gemm import Scheduled, batch_index
 from onnxweave.kernels.matrix.lambdas import Lambdas, runs_along
 from onnxweave.kernels.matrix.nests import AttentionNest
+from onnxweave.kernels.matrix.scheduled import Scheduled, batch_index
 from onnxweave.kernels.matrix.tiles import THIN, AttentionTile, padded_head
 from onnxweave.kernels.matrix.work import Code, row_attention_work, row_lanes, tiled_attention_work
 from onnxweave.sizes import Size, ceil_div, less

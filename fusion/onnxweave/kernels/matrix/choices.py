@@ -8,12 +8,14 @@ from dataclasses import replace
 from onnxweave.cost.work import Work
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.choices import Choice
+from onnxweave.kernels.emit import WIDEST_ACCESS, Emitter
 from onnxweave.kernels.matrix import attention, gemm, ranking
-from onnxweave.kernels.matrix.lambdas import runs_along
+from onnxweave.kernels.matrix.lambdas import Lambdas
 from onnxweave.kernels.matrix.nests import AttentionNest, ProductNest
+from onnxweave.kernels.matrix.thin import thin_candidates
 from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.kernels.matrix.work import Code, tiled_work
-from onnxweave.kernels.writer import BLOCK_THREADS
+from onnxweave.kernels.writer import BLOCK_THREADS, Writer
 from onnxweave.sizes import Size
 
 AtTypical = Callable[[Size], int]
@@ -23,7 +25,7 @@ _Option = tuple[Mapping[str, int], Work, int]  # A setting, and the results that
 def product_choices(nest: ProductNest, chunks: int, at_typical: AtTypical) -> list[Choice]:
     """`nest` is the whole sum, which by default is split into `chunks`."""
     gpu, typical = nest.target.gpu, nest.problem.map_sizes(at_typical)
-    may_split = isinstance(nest.depth.extent, int) and not gemm.statistics(nest)
+    may_split = isinstance(nest.depth.extent, int) and not nest.is_only_thin
     thin, ranked = gemm.thin_form(nest, at_typical, may_be_thin=True), []
     for count in dict.fromkeys(
         [chunks, *(ranking.chunk_counts(typical, gpu) if may_split else [1])]
@@ -65,11 +67,9 @@ def _tiled(nest: ProductNest, chunks: int, at_typical: AtTypical) -> Iterator[_O
 
 
 def _thin(nest: ProductNest, chunks: int, at_typical: AtTypical) -> Iterator[_Option]:
-    problem = nest.problem.split(chunks).map_sizes(at_typical)
-    along_depth = runs_along(nest.right, nest.column, nest.depth, at_typical)
-    item = dtypes.item_bytes(nest.left.dtype)
-    for columns, work in ranking.thin_choices(problem, item, along_depth, nest.target.gpu).items():
-        yield {"thin_columns": columns}, work, at_typical(problem.rows)
+    lambdas = Lambdas(Emitter(Writer(32), WIDEST_ACCESS), nest, at_typical)
+    for tile, work in thin_candidates(nest, lambdas, at_typical, chunks).items():
+        yield {"thin_columns": tile.columns}, work, tile.rows * tile.each
 
 
 def _choice(setting: Mapping[str, int], work: Work, held: int, at_typical: AtTypical) -> Choice:

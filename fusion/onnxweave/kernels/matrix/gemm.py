@@ -3,41 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from onnx_ir import DataType
 
 from onnxweave import sizes
-from onnxweave.cost.work import Unit, Work
+from onnxweave.cost.work import Unit
 from onnxweave.kernels import dtypes
-from onnxweave.kernels.accesses import bytes_read, bytes_written, round_trips
-from onnxweave.kernels.emit import Emitter, Lanes
-from onnxweave.kernels.indexing import column_index
-from onnxweave.kernels.loops import Reduce, Value, walk
+from onnxweave.kernels.emit import Emitter
 from onnxweave.kernels.matrix import ranking
 from onnxweave.kernels.matrix.lambdas import Lambdas, runs_along
 from onnxweave.kernels.matrix.nests import ProductNest
+from onnxweave.kernels.matrix.scheduled import Scheduled, batch_index, code_of
+from onnxweave.kernels.matrix.thin import schedule_thin
 from onnxweave.kernels.matrix.tiles import THIN, TILES, Schedule, Tile
-from onnxweave.kernels.matrix.work import Code, thin_work, tiled_work
-from onnxweave.kernels.writer import BLOCK_THREADS, Writer
-from onnxweave.sizes import Size, ceil_div, less, minimum
-
-
-@dataclass(frozen=True)
-class Scheduled:
-    """A kernel whose body has been written. It is right if `condition` holds."""
-
-    header: str
-    work: Work
-    condition: Size = 1
-    uses_mma: bool = False  # Or cp.async.
+from onnxweave.kernels.matrix.work import tiled_work
+from onnxweave.kernels.writer import Writer
+from onnxweave.sizes import Size
 
 
 def schedule_product(
     nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int], may_be_thin: bool
 ) -> Scheduled:
     if turned := thin_form(nest, at_typical, may_be_thin):
-        return _thin(turned, emitter, at_typical)
+        return schedule_thin(turned, emitter, at_typical)
     return _tiled(nest, emitter, at_typical)
 
 
@@ -45,6 +34,8 @@ def thin_form(
     nest: ProductNest, at_typical: Callable[[Size], int], may_be_thin: bool
 ) -> ProductNest | None:
     """With its short side as the rows. Unless `may_be_thin`, only a fixed side can be short."""
+    if nest.is_only_thin:
+        return nest
     for turned in (nest, nest.transposed()):
         rows = turned.row.extent
         if at_typical(rows) <= THIN and (may_be_thin or isinstance(rows, int)):
@@ -108,26 +99,8 @@ def _tiled(nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int
         writer.line(f"else if ({inside}) {multiply(schedule.small)}")
     else:
         writer.line(multiply(schedule.large))
-    work = tiled_work(schedule, problem, unit, nest.target.gpu, _code(nest, lambdas, at_typical))
+    work = tiled_work(schedule, problem, unit, nest.target.gpu, code_of(nest, lambdas, at_typical))
     return Scheduled("gemm.cuh", work, uses_mma=nest.target.has_mma)
-
-
-def _code(nest: ProductNest, lambdas: Lambdas, at_typical: Callable[[Size], int]) -> Code:
-    results = [store.value for store in nest.stores]
-    moved = bytes_read([nest.left, nest.right, *results]) + bytes_written(nest.stores)
-    count, norms = sizes.product(axis.extent for axis in nest.axes), len(statistics(nest))
-    # A team of threads reads the row for each statistic, and then they meet.
-    norm_trips = norms * (1 + ceil_div(nest.row.extent * nest.depth.extent, 16 * BLOCK_THREADS))
-    return Code(
-        moved,
-        bytes_read([nest.weights]) if nest.weights else 0,
-        left=lambdas.instructions["load_left"],
-        right=lambdas.instructions["load_right"],
-        finish=lambdas.instructions["finish"],
-        is_async=all(lambdas.copies) and nest.target.has_mma,
-        lead_trips=norm_trips + round_trips(results),
-        has_residual=at_typical(bytes_read(results)) >= at_typical(count),
-    )
 
 
 def _place_tile(
@@ -150,75 +123,3 @@ def _place_tile(
         for start, shift in zip(corner, shifts, strict=True)
     )
     return is_large, batch_index(writer, batch, problem.batch), top, left
-
-
-def batch_index(writer: Writer, batch: Size, count: Size) -> Size:
-    return 0 if count == 1 else writer.index(writer.size(batch), count)
-
-
-def _thin(nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int]) -> Scheduled:
-    """A block takes as many rows as are typical. More rows would have further blocks."""
-    writer, element, problem = emitter.writer, nest.left.dtype, nest.problem
-    lambdas = Lambdas(emitter, nest, at_typical)
-    along_depth = runs_along(nest.right, nest.column, nest.depth, at_typical)
-    right = lambdas.access(nest.right, element, nest.column, nest.depth, along_depth)
-    rows = max(at_typical(problem.rows), 1)
-    item = dtypes.item_bytes(element)
-    offered = [
-        *ranking.thin_choices(problem.map_sizes(at_typical), item, along_depth, nest.target.gpu)
-    ]
-    columns = next((n for n in offered if n == nest.setting.get("thin_columns")), offered[0])
-    grid = problem.batch, ceil_div(problem.columns, columns), ceil_div(problem.rows, rows)
-    block = writer.index("blockIdx.x", sizes.product(grid))
-    top, left = block % grid[2] * rows, block // grid[2] % grid[1] * columns
-    batch = batch_index(writer, block // (grid[1] * grid[2]), problem.batch)
-    lambdas.fixed[nest.batch.variable] = batch
-
-    access = lambdas.access(nest.left, element, nest.row, nest.depth, True)
-    access = replace(access, finished=_reduce_rows(nest, emitter, lambdas, access.width))
-    lambdas.loader("load_left", access, (rows, 1))
-    lambdas.loader("load_right", right, (columns, 0))
-    lambdas.finisher(nest.stores, (nest.row, nest.column), block=(rows, columns))
-    shape = f"{dtypes.memory_type(element)}, {rows}, {columns}, {str(along_depth).lower()}"
-    corner = ", ".join(map(writer.size, (top, left, problem.depth)))
-    writer.line(f"multiply_thin<{shape}>({corner}, load_left, load_right, finish);")
-    code = _code(nest, lambdas, at_typical)
-    work = thin_work(problem, (rows, columns), item, right.width, along_depth, code)
-    return Scheduled("thin.cuh", work, less(problem.rows, THIN + 1))
-
-
-def statistics(nest: ProductNest) -> list[Reduce]:
-    """Those of a norm in the left operand."""
-    column = column_index(nest.depth.extent)
-    return [v for v in walk([nest.left]) if isinstance(v, Reduce) and v.variable == column]
-
-
-def _reduce_rows(
-    nest: ProductNest, emitter: Emitter, lambdas: Lambdas, width: int
-) -> dict[Value, str]:
-    """The statistics of a norm in the left operand, which every block computes for itself."""
-    writer, rows, length = emitter.writer, nest.row.extent, nest.depth.extent
-    if not (found := statistics(nest)):
-        return {}
-    assert isinstance(rows, int), "the planner takes a norm only if the rows are fixed"
-    threads = BLOCK_THREADS >> (max(rows, 1) - 1).bit_length()
-    team = writer.index(f"threadIdx.x / {threads}", BLOCK_THREADS // threads)
-    row = writer.index(writer.size(minimum(team, rows - 1)), rows)
-    member = writer.index(f"threadIdx.x % {threads}", threads)
-    point = {**lambdas.fixed, nest.row.variable: row}
-    kept: dict[Value, str] = {}
-    for number, value in enumerate(found):
-        kind, vectors = dtypes.register_type(value.dtype), length // width
-        share = writer.variable(kind, dtypes.spell(value.identity, value.dtype))
-        with writer.loop(vectors, vectors, member, threads) as vector:
-            lanes = Lanes([{**point, value.variable: vector * width + n} for n in range(width)])
-            for name in emitter.value(value.body, lanes):
-                writer.line(f"{share} = {value.combine}({share}, {name});")
-        combine = f"[]({kind} a, {kind} b) {{ return {value.combine}(a, b); }}"
-        total = writer.variable(kind, f"across_row<{threads}, {number}>({share}, {combine})")
-        emitter.finished[value], name = total, writer.name("statistic")
-        writer.line(f"__shared__ {kind} {name}[{BLOCK_THREADS // threads}];")
-        writer.line(f"if ({writer.size(member)} == 0) {name}[{writer.size(team)}] = {total};")
-        kept[value] = f"{name}[{{0}}]"
-    writer.line("__syncthreads();")
-    return kept

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from onnx_ir import DataType
 
 from onnxweave import sizes
 from onnxweave.kernels.dtypes import item_bytes, memory_type
 from onnxweave.kernels.emit import WIDEST_ACCESS, Emitter, Lanes
-from onnxweave.kernels.loops import Axis, Choose, Literal, Load, Store, Value, walk
+from onnxweave.kernels.loops import (
+    Axis,
+    Choose,
+    Dequantised,
+    Literal,
+    Load,
+    SizeValue,
+    Store,
+    Value,
+    walk,
+)
 from onnxweave.kernels.matrix.nests import LANE, SUMS, MatrixNest
 from onnxweave.sizes import Atom, Expr, Size
 
@@ -31,8 +41,7 @@ class Access:
     along_depth: bool
     width: int
     is_copy: bool  # Whether vectors lie in memory as they are, or are zeros.
-    # Reductions that the kernel has finished, as C++ with `{0}` for the outer index.
-    finished: Mapping[Value, str] = field(default_factory=dict)
+    packed_bits: int = 0  # If they are quantised codes, which only the thin kernel unpacks itself.
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,26 @@ class Lambdas:
                 return Access(value, element, outer, depth, along_depth, width, True)
         return Access(value, element, outer, depth, along_depth, widest, False)
 
+    def packed_access(self, value: Value, outer: Axis, depth: Axis) -> Access | None:
+        """For quantised weights that lie in memory, in whole words along the depth."""
+        if not isinstance(value, Dequantised):
+            return None
+        codes, shift, zero, _, scale = value.arguments
+        width = self._width(depth, min(8 * WIDEST_ACCESS // value.bits, value.block))
+        first = sizes.loop_index("vector", depth.extent // width) * width
+        places = (first + n for n in range(0, width, 8 // value.bits))
+        lanes = Lanes([{outer.variable: outer.position, depth.variable: at} for at in places])
+        is_plain = (
+            isinstance(codes, Load)
+            and isinstance(scale, Load)
+            and isinstance(zero, Load | Literal)
+            and isinstance(shift, SizeValue)
+            and not any(lanes.at(shift.size))
+        )
+        if not is_plain or width * value.bits < 32 or not _places(codes, lanes):
+            return None
+        return Access(value, value.dtype, outer, depth, True, width, False, value.bits)
+
     def loader(self, name: str, access: Access, block: tuple[int, int] = (0, 0)) -> None:
         """It is asked only within whole blocks of that many outer and depth indices, if not 0."""
         writer, vector = self._writer, f"<{memory_type(access.element)}, {access.width}>"
@@ -85,14 +114,15 @@ class Lambdas:
         with self._lambda(name, "", width):
             axes = access.outer, access.depth
             inside = self._bounds(axes, block)
+            if access.packed_bits:
+                writer.line(f"return {self._codes(access, self._patch(axes, shape, inside))};")
+                return
             if access.is_copy and (places := _places(access.value, self._patch(axes, shape))):
                 pointer, valid = self._pointer(places, list(inside.values()), access.element)
                 writer.line(f"return Copy{vector}{{{pointer}, {valid}}};")
                 return
             # A clamp keeps the loads in bounds without a branch, so that they can overlap.
             lanes = self._patch(axes, shape, clamped=inside)
-            outer = writer.size(lanes.points[0][access.outer.variable])
-            self._emitter.finished.update({v: t.format(outer) for v, t in access.finished.items()})
             valid, kind = " && ".join(inside.values()) or "true", memory_type(access.element)
             names = self._emitter.value(access.value, lanes)
             elements = ", ".join(f"{kind}({valid} ? {name} : 0.0f)" for name in names)
@@ -163,6 +193,26 @@ class Lambdas:
                 for n, (y, x) in enumerate((y, x) for y in range(height) for x in range(width))
             ]
         )
+
+    def _codes(self, access: Access, lanes: Lanes) -> str:
+        codes, _, zero, shift, scale = access.value.operands
+        first = Lanes(lanes.points[:1])
+
+        def address(value: Value) -> str:
+            assert isinstance(value, Load)
+            self._emitter.loaded[value.tensor] = value.dtype
+            return f"t{value.tensor} + {self._writer.size(first.at(value.offset)[0])}"
+
+        def scalar(value: Value) -> str:
+            if isinstance(value, Load):
+                return f"requested<{memory_type(value.dtype)}>({address(value)})"
+            (name,) = self._emitter.value(value, first)
+            return f"{memory_type(value.dtype)}({name})"
+
+        bits, width = access.packed_bits, access.width
+        words = f"requested<Pack<u32, {width * bits // 32}>>({address(codes)})"
+        kind = f"Codes<{bits}, {width}, {memory_type(scale.dtype)}, {memory_type(zero.dtype)}>"
+        return f"{kind}{{{', '.join([words, *map(scalar, (scale, zero, shift))])}}}"
 
     def _pointer(
         self, places: Sequence[_Place], bounds: Sequence[str], element: DataType

@@ -43,6 +43,7 @@ def lower_product(region: Region, part: Part) -> MatrixNest:
         region.target,
         part.setting,
         product.weights,
+        product.partner(),
     )
 
 
@@ -115,10 +116,26 @@ class _Lowering:
 
     def stores(self, total: Value) -> tuple[Store, ...]:
         """Whatever index they read the product at, the planner has seen to it that it is ours."""
-        region = self._region
-        result = self.operator.finish(Tracer(region).reader(self._step), self._index, total)
-        given = {**_other_products(region), self._step.outputs[0]: lambda _: result}
+        region, given = self._region, _other_products(self._region)
+        given[self._step.outputs[0]] = self._finished(self._step, self.operator, total)
+        if self._part.partner is not None:
+            step = region.steps[self._part.partner]
+            given[step.outputs[0]] = self._finished(
+                step, _product(step), accumulator(total.dtype, 1)
+            )
         return _stores(region, self._part, Tracer(region, given), self._index, self.operator.shape)
+
+    def partner(self) -> Value | None:
+        """The right operand of the part's second product."""
+        if self._part.partner is None:
+            return None
+        step = self._region.steps[self._part.partner]
+        read = Tracer(self._region).reader(step)
+        return _product(step).factors(read, self._index, self.depth.position)[1]
+
+    def _finished(self, step: Step, operator: Product, total: Value) -> Callable[[Index], Value]:
+        result = operator.finish(Tracer(self._region).reader(step), self._index, total)
+        return lambda _: result
 
     def attention(self, stores: tuple[Store, ...]) -> AttentionNest:
         """Traces back from the weights of the values to the softmax, and from there to Q and K."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from onnx_ir import DataType
 
-from onnxweave.kernels.loops import Axis, Register, Store, Value
+from onnxweave.kernels.indexing import column_index
+from onnxweave.kernels.loops import Axis, Reduce, Register, Store, Value, walk
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.matrix.tiles import Problem
 from onnxweave.sizes import loop_index
@@ -16,9 +17,9 @@ SUMS = "sums"
 LANE = loop_index("lane", 1 << 8)
 
 
-def accumulator(dtype: DataType) -> Value:
+def accumulator(dtype: DataType, number: int = 0) -> Value:
     """The finished sum at the current row and column, which stays a float whatever `dtype` is."""
-    return Register(dtype, SUMS, LANE)
+    return Register(dtype, SUMS, LANE + number)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,22 @@ class ProductNest:
     target: MatrixOptions
     setting: Mapping[str, int]
     weights: Value | None  # The operand that the libraries' model of time takes for the weights.
+    partner: Value | None = None  # A further right operand, whose sum is the second accumulator.
+
+    @property
+    def rights(self) -> tuple[Value, ...]:
+        return (self.right,) if self.partner is None else (self.right, self.partner)
+
+    @property
+    def statistics(self) -> list[Reduce]:
+        """Those of the norms in the left operand, each after those that it needs."""
+        column = column_index(self.depth.extent)
+        return [v for v in walk([self.left]) if isinstance(v, Reduce) and v.variable == column]
+
+    @property
+    def is_only_thin(self) -> bool:
+        """A tiled kernel takes neither a norm nor a second product."""
+        return self.partner is not None or bool(self.statistics)
 
     @property
     def axes(self) -> tuple[Axis, ...]:

@@ -13,7 +13,6 @@ from onnxweave.cost.gpus import Target
 from onnxweave.cost.launch import launch_time
 from onnxweave.cost.work import Unit, Work
 from onnxweave.kernels.dtypes import item_bytes
-from onnxweave.kernels.emit import WIDEST_ACCESS
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.matrix.tiles import (
     SHARED_BYTES,
@@ -22,6 +21,8 @@ from onnxweave.kernels.matrix.tiles import (
     AttentionTile,
     Problem,
     Schedule,
+    Streams,
+    ThinTile,
     Tile,
     best_order,
 )
@@ -40,7 +41,13 @@ _LATENCY_MARGIN = 1.3
 _SPLIT_MARGIN = 1.3  # A split sum cannot take a norm before it, nor share one launch.
 _SHORTEST_CHUNK = 256
 _SECTOR_BYTES = 32
-_THIN_COLUMNS = (32, 16, 8, 4, 2, 1)
+_LINE_BYTES = 128
+_THIN_COLUMNS = (128, 64, 32, 16, 8, 4, 2, 1)
+_TIE = 1.01
+_THIN_BLOCKS = 4  # That a multiprocessor has room for.
+_IN_FLIGHT = 8  # Vectors of a thread of the thin kernel.
+_MOST_STREAMS = 4  # Columns, times the rows, that a thread sums along the depth.
+_STAGED_BYTES = 16 << 10
 _WARP_ROWS = 128  # Of all warps together, if they did not divide the keys.
 
 
@@ -81,16 +88,45 @@ def duration(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target) -> f
     return microseconds(tiled_work(schedule, problem, unit, gpu, code), gpu)
 
 
-def thin_choices(problem: Problem, item: int, along_depth: bool, gpu: Target) -> dict[int, Work]:
-    """By the columns of a block, which fill their sectors. The best is first."""
+def thin_choices(
+    problem: Problem, streams: Streams, code: Code, gpu: Target
+) -> dict[ThinTile, Work]:
+    """The best is first. Of those that tie, that is the one with the most to hide its waits."""
     rows, depth = (max(evaluate(size, {}), 1) for size in (problem.rows, problem.depth))
-    width, least = WIDEST_ACCESS // item, _SECTOR_BYTES / item
-    if along_depth:
-        least = BLOCK_THREADS * width / depth  # No thread without a vector.
-    allowed = [count for count in _THIN_COLUMNS if count >= least] or [_THIN_COLUMNS[0]]
-    code = Code.plain(problem, item)
-    works = {n: thin_work(problem, (rows, n), item, width, along_depth, code) for n in allowed}
-    return dict(sorted(works.items(), key=lambda pair: microseconds(pair[1], gpu)))
+    tiles = _thin_tiles(min(rows, THIN), depth, streams)
+    works = {tile: thin_work(problem, tile, streams, code) for tile in tiles}
+    times = {tile: microseconds(work, gpu) for tile, work in works.items()}
+
+    def rank(tile: ThinTile) -> tuple[float, int, float]:
+        blocks = min(evaluate(works[tile].blocks, {}), _THIN_BLOCKS * gpu.multiprocessors)
+        return max(times[tile], _TIE * min(times.values())), -blocks, times[tile]
+
+    return {tile: works[tile] for tile in sorted(works, key=rank)}
+
+
+def _thin_tiles(rows: int, depth: int, streams: Streams) -> Iterator[ThinTile]:
+    """Along the depth a warp reads whole lines, and across it whole sectors."""
+    (wide, deep), vector_bytes = streams.vector, streams.width * streams.bits // 8
+    vectors, room = -(-depth // deep), _STAGED_BYTES // (rows * streams.item)
+    allowed = [n for n in _THIN_COLUMNS if n * rows * streams.count <= BLOCK_THREADS]
+    for columns in allowed:
+        each, is_widest = 1, columns == allowed[0]
+        slices = BLOCK_THREADS * wide // columns
+        if streams.along_depth:
+            most = min(_MOST_STREAMS // (rows * streams.count), columns)
+            while 2 * each <= most and 2 * slices <= min(vectors, room // deep):
+                each, slices = 2 * each, 2 * slices
+            fits = slices >= min(_LINE_BYTES // vector_bytes, vectors, 32)
+            fits &= slices < 2 * vectors or is_widest
+        else:
+            fits = max(wide, _SECTOR_BYTES // streams.item) <= columns <= 32 * wide
+        if fits and (stride := slices * deep) <= room:
+            is_crowded = rows * wide > 8 or streams.is_quantised  # With sums, or with scales.
+            held = _IN_FLIGHT // (each * streams.count) // (2 if is_crowded else 1)
+            rounds = -(-depth // (stride * min(held, room // stride)))
+            ahead = -(-depth // (stride * rounds))
+            chunk = min(rounds, room // (ahead * stride)) * ahead * stride
+            yield ThinTile(rows, columns, each, ahead, chunk, slices)
 
 
 def attention_tiles(
@@ -150,7 +186,8 @@ def _best_chunks(problem: Problem, most: int, dtype: DataType, options: MatrixOp
     def time(chunks: int) -> float:
         part = problem.split(chunks)
         if short <= THIN:
-            works = thin_choices(replace(part, rows=short, columns=long), item, False, gpu)
+            part = replace(part, rows=short, columns=long)
+            works = thin_choices(part, Streams.plain(item, False), Code.plain(part, item), gpu)
             first = microseconds(next(iter(works.values())), gpu)
         else:
             first = min(duration(Schedule(gpu.multiprocessors, t), part, unit, gpu) for t in TILES)

@@ -1,78 +1,201 @@
-// A product with at most 8 rows, whose time is that of reading the right operand.
+// A product with few rows, whose time is that of reading the right operand.
 //
 // A block takes `Columns` columns and splits the depth among its threads. The right operand goes
-// straight to registers, several vectors at a time. The left one is computed once for the block.
+// straight to registers, and is on its way before the left one is computed, once for the block.
 
-template <typename T, int Rows, int Columns, bool AlongDepth, typename LoadLeft, typename LoadRight,
-          typename Finish>
-INLINE void multiply_thin(Index top, Index left, Index depth, const LoadLeft& load_left,
-                          const LoadRight& load_right, const Finish& finish) {
-  constexpr int width = VectorOf<LoadRight>::width, left_width = VectorOf<LoadLeft>::width;
-  constexpr int wide = AlongDepth ? 1 : width, deep = AlongDepth ? width : 1;  // A vector's shape.
-  constexpr int across = Columns / wide, slices = block_threads / across, stride = slices * deep;
-  constexpr int in_flight = Rows * width > 8 ? 4 : 8, chunk = 4096 / Rows / 64 * 64;
+// This load stays before a barrier. With `.nc`, ptxas would be free to move it towards its use.
+template <int Bytes>
+INLINE void request(const void* from, u32* w) {
+  const u64 address = __cvta_generic_to_global(from);
+  if constexpr (Bytes == 16) {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address));
+  } else if constexpr (Bytes == 8) {
+    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
+  } else if constexpr (Bytes == 4) {
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(w[0]) : "l"(address));
+  } else if constexpr (Bytes == 2) {
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(address));
+  } else {
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(w[0]) : "l"(address));
+  }
+}
+
+template <typename T>
+INLINE T requested(const void* from) {
+  u32 words[(sizeof(T) + 3) / 4];
+  request<sizeof(T)>(from, words);
+  T item;
+  memcpy(&item, words, sizeof item);
+  return item;
+}
+
+// `N` quantised weights of one block, as they were loaded. See `bit_field` for the zero point.
+template <int Bits, int N, typename Scale, typename Zero>
+struct Codes {
+  Pack<u32, N * Bits / 32> codes;
+  Scale scale;
+  Zero zero;
+  u32 zero_shift;
+
+  // Before the scale. Under the right exponent, a code's bits are a float where they lie.
+  INLINE float at(int n) const {
+    const u32 half = codes.at[n * Bits / 32] >> (n * Bits & 16), shift = n * Bits % 16;
+    const u32 exponent = (150 - shift) << 23;
+    float biased;  // As `half & mask | exponent`, it would take two instructions.
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;"
+        : "=f"(biased) : "r"(half), "r"(((1 << Bits) - 1) << shift), "r"(exponent));
+    const float bias = __uint_as_float(exponent), point = bit_field<Bits>(zero, zero_shift);
+    return sizeof(Zero) == 1 ? biased - (bias + point) : biased - bias - point;
+  }
+};
+
+// What a thread keeps of a loader's result until it multiplies.
+template <typename Item> struct Held;
+
+// In whole words, or the compiler would give each half a register of its own.
+template <typename T, int N>
+struct Held<Pack<T, N>> {
+  static constexpr int width = N, in_word = 4 / sizeof(T);
+  static constexpr bool is_scaled = false;
+  u32 words[(N + in_word - 1) / in_word];
+  INLINE void take(Pack<T, N> computed) { memcpy(words, &computed, sizeof computed); }
+  INLINE float at(int n) const {
+    T elements[in_word];
+    memcpy(elements, words + n / in_word, 4);
+    return float(elements[n % in_word]);
+  }
+};
+
+template <typename T, int N>
+struct Held<Copy<T, N>> : Held<Pack<T, N>> {
+  INLINE void take(Copy<T, N> copy) {
+    for (u32& word : this->words) word = 0;
+    if (copy.valid) request<sizeof(T) * N>(copy.from, this->words);
+  }
+};
+
+template <int Bits, int N, typename Scale, typename Zero>
+struct Held<Codes<Bits, N, Scale, Zero>> {
+  static constexpr int width = N;
+  static constexpr bool is_scaled = true;
+  Codes<Bits, N, Scale, Zero> item;
+  INLINE void take(Codes<Bits, N, Scale, Zero> codes) { item = codes; }
+  INLINE float at(int n) const { return item.at(n); }
+};
+
+// A chunk of the left operand. A thread reads `Deep` neighbours, in pieces of up to 16 bytes,
+// which are permuted so that the same piece of neighbouring threads lies in other banks.
+template <typename T, int Rows, int Chunk, int Deep>
+struct Staged {
+  static constexpr int most = 16 / sizeof(T), piece = Deep < most ? Deep : most;
+  T elements[Rows][Chunk];
+
+  INLINE T* at(u32 row, u32 k) { return elements[row] + (k ^ k / (8 * most) % (Deep / piece) * most); }
+};
+
+// A thread has `Each` columns, which share what it reads of the left operand, and asks for `Ahead`
+// vectors of each at once. Every loader is the right operand of a product of its own, and `finish`
+// gets all their sums. `stage(first, staged)` stores the left operand from that depth on.
+template <typename T, int Rows, int Columns, int Each, int Ahead, int Chunk, bool AlongDepth,
+          typename Stage, typename Finish, typename Loader, typename... Others>
+INLINE void multiply_thin(Index top, Index left, Index depth, const Stage& stage,
+                          const Finish& finish, const Loader& loader, const Others&... others) {
+  using Vector = Held<decltype(loader(0, 0))>;
+  constexpr int products = 1 + sizeof...(Others), streams = Each * products;
+  constexpr int wide = AlongDepth ? 1 : Vector::width, deep = Vector::width / wide;
+  constexpr int across = Columns / (Each * wide), slices = block_threads / across;
+  constexpr int stride = slices * deep, span = Ahead * stride;
   constexpr int parts = AlongDepth ? (slices + 31) / 32 : block_threads / 32;
-  static_assert(Columns <= 32 && Rows <= 8);
-  __shared__ __align__(16) T rows[Rows][chunk];
-  __shared__ float partial[parts][Rows][Columns];
+  using Left = Staged<T, Rows, Chunk, deep>;
+  static_assert(Rows * Columns <= block_threads && Chunk % span == 0);
+  __shared__ __align__(16) Left staged;
+  __shared__ float partial[parts][products][Rows * Columns];
 
   const u32 slice = AlongDepth ? threadIdx.x % slices : threadIdx.x / across;
   const u32 column = (AlongDepth ? threadIdx.x / slices : threadIdx.x % across) * wide;
-  float sums[Rows][wide] = {};
-#pragma unroll 1
-  for (Index first = 0; first < depth; first += chunk) {
-    const u32 count = min(depth - first, Index(chunk));
-    if (first) __syncthreads();
-#pragma unroll 1
-    for (u32 row = 0; row < Rows; ++row) {
-#pragma unroll 1
-      for (u32 k = threadIdx.x * left_width; k < count; k += block_threads * left_width) {
-        put(rows[row] + k, fetch(load_left(top + row, first + k)));
+  Vector held[Ahead][streams];
+  float sums[streams][Rows][wide] = {};
+
+  const auto ask = [&](Index first) LAMBDA {
+#pragma unroll
+    for (int step = 0; step < Ahead; ++step) {
+#pragma unroll
+      for (int own = 0; own < Each; ++own) {
+        const Index x = left + own * across + column, k = first + step * stride + slice * deep;
+        int stream = own * products;
+        held[step][stream].take(loader(x, k));
+        (held[step][++stream].take(others(x, k)), ...);
       }
     }
-    __syncthreads();
-#pragma unroll 1
-    for (u32 k = slice * deep; k < count; k += in_flight * stride) {
-      Pack<T, width> b[in_flight];
+  };
+  const auto accumulate = [&](const Vector (&vectors)[streams], u32 k) LAMBDA {
+    float unscaled[streams][Rows][wide] = {};
+    auto& into = Vector::is_scaled ? unscaled : sums;
 #pragma unroll
-      for (int n = 0; n < in_flight; ++n) {
-        b[n] = fetch(load_right(left + column, k + n * stride < count ? first + k + n * stride : depth));
-      }
+    for (int start = 0; start < deep; start += Left::piece) {
 #pragma unroll
-      for (int n = 0; n < in_flight; ++n) {
-        if (k + n * stride >= count) break;
+      for (int row = 0; row < Rows; ++row) {
+        const auto a = get<Left::piece>(staged.at(row, k + start));
 #pragma unroll
-        for (int row = 0; row < Rows; ++row) {
-          const auto a = get<deep>(rows[row] + k + n * stride);
+        for (int stream = 0; stream < streams; ++stream) {
 #pragma unroll
-          for (int e = 0; e < width; ++e) {
-            sums[row][e % wide] = fmaf(float(a.at[e % deep]), float(b[n].at[e]), sums[row][e % wide]);
+          for (int e = 0; e < Left::piece * wide; ++e) {
+            float& sum = into[stream][row][e % wide];
+            sum = fmaf(float(a.at[e / wide]), vectors[stream].at(start + e), sum);
           }
         }
       }
     }
+    if constexpr (Vector::is_scaled) {
+#pragma unroll
+      for (int n = 0; n < streams * Rows; ++n) {
+        float& sum = sums[n / Rows][n % Rows][0];
+        sum = fmaf(unscaled[n / Rows][n % Rows][0], float(vectors[n / Rows].item.scale), sum);
+      }
+    }
+  };
+
+  if (depth) ask(0);
+#pragma unroll 1
+  for (Index start = 0; start < depth; start += Chunk) {
+    __syncthreads();  // At the start, it keeps ptxas from moving the weights' loads into the norm.
+    stage(start, staged);
+    __syncthreads();
+#pragma unroll 1
+    for (u32 first = 0; first < Chunk && start + first < depth; first += span) {
+#pragma unroll
+      for (int step = 0; step < Ahead; ++step) {
+        const u32 k = first + step * stride + slice * deep;
+        if (start + k < depth) accumulate(held[step], k);
+      }
+      if (start + first + span < depth) ask(start + first + span);
+    }
   }
 
-  constexpr int nearest = AlongDepth ? 1 : across, span = AlongDepth && slices < 32 ? slices : 32;
+  constexpr int nearest = AlongDepth ? 1 : across, team = AlongDepth && slices < 32 ? slices : 32;
   const u32 part = (AlongDepth ? slice : threadIdx.x) / 32;
 #pragma unroll
-  for (int row = 0; row < Rows; ++row) {
+  for (int stream = 0; stream < streams; ++stream) {
 #pragma unroll
-    for (int e = 0; e < wide; ++e) {
-      float sum = sums[row][e];
+    for (int n = 0; n < Rows * wide; ++n) {
+      float sum = sums[stream][n / wide][n % wide];
 #pragma unroll
-      for (int distance = nearest; distance < span; distance *= 2) {
+      for (int distance = nearest; distance < team; distance *= 2) {
         sum += __shfl_xor_sync(0xffffffff, sum, distance);
       }
-      if (threadIdx.x % span < nearest) partial[part][row][column + e] = sum;
+      const u32 place = n / wide * Columns + stream / products * across + column + n % wide;
+      if (threadIdx.x % team < nearest) partial[part][stream % products][place] = sum;
     }
   }
   __syncthreads();
   if (threadIdx.x < Rows * Columns) {
-    const u32 row = threadIdx.x / Columns, place = threadIdx.x % Columns;
-    float sum = partial[0][row][place];
+    float totals[products];
 #pragma unroll
-    for (int n = 1; n < parts; ++n) sum += partial[n][row][place];
-    finish(top + row, left + place, &sum);
+    for (int n = 0; n < products * parts; ++n) {
+      const float share = partial[n / products][n % products][threadIdx.x];
+      totals[n % products] = n < products ? share : totals[n % products] + share;
+    }
+    finish(top + threadIdx.x / Columns, left + threadIdx.x % Columns, totals);
   }
 }

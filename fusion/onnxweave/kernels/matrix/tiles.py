@@ -58,6 +58,42 @@ TILES = (
 
 
 @dataclass(frozen=True)
+class Streams:
+    """How the thin kernel's right operands arrive, one for each product that it computes."""
+
+    item: int  # The bytes of an element of the left operand.
+    bits: int
+    width: int  # Elements in a vector.
+    along_depth: bool
+    count: int = 1
+
+    @classmethod
+    def plain(cls, item: int, along_depth: bool) -> Streams:
+        return cls(item, 8 * item, 16 // item, along_depth)
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.bits < 8 * self.item
+
+    @property
+    def vector(self) -> tuple[int, int]:
+        """Its columns and its depth."""
+        return (1, self.width) if self.along_depth else (self.width, 1)
+
+
+@dataclass(frozen=True)
+class ThinTile:
+    """A block of the thin kernel. thin.cuh explains the fields."""
+
+    rows: int
+    columns: int
+    each: int
+    ahead: int
+    chunk: int
+    slices: int
+
+
+@dataclass(frozen=True)
 class AttentionTile:
     rows: int
     keys: int

@@ -6,10 +6,19 @@ from dataclasses import dataclass
 
 from onnxweave.cost.gpus import Target
 from onnxweave.cost.work import Unit, Work
-from onnxweave.kernels.matrix.tiles import AttentionTile, Problem, Schedule, Tile, padded_head
+from onnxweave.kernels.matrix.tiles import (
+    AttentionTile,
+    Problem,
+    Schedule,
+    Streams,
+    ThinTile,
+    Tile,
+    padded_head,
+)
 from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.sizes import Size, ceil_div, less, maximum, select
 
+STAGED_VECTORS = 4  # That a thread of the thin kernel loads of the left operand at once.
 _REQUEST_BYTES = 64  # A narrower piece of a row costs as much as this one.
 _SOFTMAX_INSTRUCTIONS = 12  # For one score.
 _STEP_INSTRUCTIONS = 24  # Of a thread, for the copies and the barrier of one stage.
@@ -31,6 +40,7 @@ class Code:
     is_async: bool = True  # Whether both operands are copied as they are, so that stages overlap.
     inner_trips: Size = 0  # For the loads of a score.
     lead_trips: Size = 0  # For a norm before the product, and for the loads of the epilogue.
+    left_bytes: int = 0  # That the thin kernel reads for one element of the left operand.
     has_residual: bool = False  # Whether the epilogue loads something else for every result.
 
     @classmethod
@@ -38,7 +48,7 @@ class Code:
         """Of a product with nothing fused into it."""
         right = problem.batch * problem.depth * problem.columns * item
         moved = right + problem.batch * problem.rows * (problem.depth + problem.columns) * item
-        return cls(moved, right if problem.batch == 1 else 0)
+        return cls(moved, right if problem.batch == 1 else 0, left_bytes=item)
 
 
 def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, code: Code) -> Work:
@@ -96,34 +106,43 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
     )
 
 
-def thin_work(
-    problem: Problem, block: tuple[int, int], item: int, width: int, along_depth: bool, code: Code
-) -> Work:
-    """A `block` of rows and columns stages the left operand, and only then reads the right one."""
-    (rows, columns), depth = block, problem.depth
+def thin_work(problem: Problem, tile: ThinTile, streams: Streams, code: Code) -> Work:
+    """The first vectors of the right operands arrive while the left one is staged."""
+    rows, columns, depth, item = tile.rows, tile.columns, problem.depth, streams.item
     blocks = problem.batch * ceil_div(problem.columns, columns) * ceil_div(problem.rows, rows)
-    chunk, in_flight = 4096 // rows // 64 * 64, 4 if rows * width > 8 else 8
+    (wide, deep), own = streams.vector, tile.each * streams.count
+    steps, restagings = ceil_div(depth, tile.slices * deep), ceil_div(depth, tile.chunk) - 1
+    staging = ceil_div(rows * depth * item, BLOCK_THREADS * STAGED_VECTORS * 16)
+    lead = _FIXED_TRIPS // 2 + maximum(staging, restagings + 1) + code.lead_trips
 
-    def turns(elements: int) -> Size:
-        return depth // chunk * -(-chunk // elements) + ceil_div(depth % chunk, elements)
-
-    lead = rows * turns(BLOCK_THREADS * width) + _FIXED_TRIPS // 2 + code.lead_trips
-    row_bytes = columns * item if along_depth else max(columns * item, _REQUEST_BYTES)
-    each = columns * (rows + code.right + (item == 2)) + rows * code.left
+    row_bits = columns * streams.bits + (columns * 8 * item // deep if streams.is_quantised else 0)
+    row_bits = row_bits if streams.along_depth else max(row_bits, 8 * _REQUEST_BYTES)
+    fetched = streams.count * depth * row_bits // 8 + rows * (
+        depth * code.left_bytes + columns * item
+    )
+    # A warp issues a step whether or not all its threads have a vector.
+    issued_depth = ceil_div(depth, min(tile.slices, 32) * deep) * min(tile.slices, 32) * deep
+    # A code takes one subtraction. Its mask goes to the integer pipe, beside the floats.
+    unpacking = 1 if streams.is_quantised else code.right + (item == 2)
+    each = columns * streams.count * (rows + unpacking) + rows * (item == 2) * columns // (
+        tile.each * wide
+    )
+    joining = BLOCK_THREADS * 10 * own * rows * wide + max(rows * columns, 32) * code.finish
+    vector_registers = max(streams.width * streams.bits // 32, 1) + 8 * streams.is_quantised
     return Work(
         Unit.FP32,
         blocks,
         BLOCK_THREADS,
         code.bytes,
-        problem.operations,
-        round_trips=lead + turns(max(in_flight * BLOCK_THREADS * width // columns, 1)),
-        traffic=blocks * (depth * (row_bytes + rows * item) + rows * columns * item),
-        registers=32 + in_flight * max(width * item // 4, 1) + rows * (1 if along_depth else width),
-        shared_bytes=4096 * item + 32 * rows * columns,
+        streams.count * problem.operations,
+        round_trips=lead + maximum(ceil_div(steps, tile.ahead), 1) - 1,
+        traffic=blocks * fetched,
+        registers=32 + own * (tile.ahead * vector_registers + rows * wide),
+        shared_bytes=rows * (tile.chunk * item + 32 * streams.count * columns),
         weights=code.weights,
         lead_trips=lead,
-        issued=2 * blocks * (depth * each + BLOCK_THREADS * (8 * rows * width + code.finish)),
-        shared_traffic=blocks * depth * rows * item * (1 + (columns if along_depth else 1)),
+        issued=2 * blocks * (issued_depth * each + depth * rows * code.left + joining),
+        shared_traffic=blocks * depth * rows * item * (1 + columns // (tile.each * wide)),
     )
 
 

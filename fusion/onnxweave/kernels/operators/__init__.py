@@ -10,6 +10,7 @@ from onnxweave.kernels.operators import (
     gather,
     layout,
     norms,
+    packed,
     products,
     quantise,
     reductions,
@@ -52,6 +53,7 @@ OPERATORS: Mapping[str, type[Operator]] = {
     "Trilu": layout.Trilu,
     "Resize": resize.Resize,
     "Gather": gather.Gather,
+    "com.microsoft.GatherBlockQuantized": packed.GatherBlockQuantized,
     "GatherElements": gather.GatherElements,
     "GatherND": gather.GatherND,
     **dict.fromkeys(reductions.REDUCTIONS, reductions.Reduction),
@@ -75,10 +77,11 @@ OPERATORS: Mapping[str, type[Operator]] = {
     "com.microsoft.RotaryEmbedding": rotary.RotaryEmbedding,
 }
 
-# These have kernels in cuBLAS and cuDNN too, so the option `matmul` decides.
+# These have kernels in cuBLAS, cuDNN or ORT too, so the option `matmul` decides.
 PRODUCTS: Mapping[str, type[Operator]] = {
     "Conv": convolution.Conv,
     "Gemm": products.Gemm,
     "MatMul": products.MatMul,
     "com.microsoft.FusedMatMul": products.MatMul,
+    "com.microsoft.MatMulNBits": packed.MatMulNBits,
 }

@@ -54,6 +54,15 @@ class Product(Operator):
         """Whether its rows are those of its first input, and it sums along that one's last axis."""
         return False
 
+    @property
+    def has_bias(self) -> bool:
+        return self.has(2)
+
+    @property
+    def streams_columns(self) -> bool:
+        """Whether all the weights of a column lie side by side."""
+        return bool(self.attributes.get("transB"))
+
     def aligned(self, position: int) -> bool:
         return False
 
