@@ -52,7 +52,7 @@ def repack(weights: Sequence[ir.Value], facts: Facts, editor: Editor) -> str:
             _gather_bytes(users[0], editor)
             continue
         source = weight.producer()
-        turned = source.inputs[0] if source else editor.constant(read_weight(weight).T, shared=True)
+        turned = source.inputs[0] if source else editor.transposed(weight)
         for node in users:
             editor.move_before(node)
             _read_turned(node, turned, editor)

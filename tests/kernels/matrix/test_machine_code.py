@@ -17,8 +17,8 @@ TILED = [(list(CORES)[number % 3], tile, number % 2) for number, tile in enumera
 TILED.append(("fp16", TILES[0], 1))
 CONV = graph("x[1,16,16,16] w[64,16,3,3]", "y = Conv<pads = [1, 1, 1, 1]>(x, w)", y=4)
 OTHERS = {
-    "thin": (gemm(1, 64, 1024), "float", {"FFMA", "LDG"}),
-    "thin, transposed": (gemm(1, 64, 2048, 0, 1), "float16", {"FFMA", "LDG"}),
+    "thin": (gemm(1, 64, 4096), "float", {"FFMA", "LDG"}),
+    "thin, transposed": (gemm(1, 16, 32768, 0, 1), "float16", {"FFMA", "LDG"}),
     "attention": (attention(32, 128, 64, 64), "float", {"FFMA", "LDGSTS"}),
     "decoding": (attention(1, 256, 64, 64), "float16", {"FFMA", "LDG"}),
     "convolution": (CONV, "bfloat16", {"HMMA", "LDGSTS"}),

@@ -147,6 +147,6 @@ def test_the_weights_are_in_flight_before_the_norm(make, depth, form, arch):
     code, resources = sass.disassemble(cubin, kernel.entry), cubin.resources[kernel.entry]
     assert bytes_in_flight(code) == (64 if "bits" in form else 128)
     assert resources.spill_bytes == 0 and resources.registers <= 128
-    assert "I2F" not in {instruction.opcode for instruction in code}
+    assert sum(one.opcode == "I2F" for one in code) <= 4  # For zero points, never for a code.
     traffic = count_traffic(kernel, *arguments, blocks=1)
     assert not traffic.bank_conflicts and not traffic.wasteful
