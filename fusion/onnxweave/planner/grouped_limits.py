@@ -67,6 +67,9 @@ class _Race:
         ratios = ([self.theirs(a, t) / self.ours(a, t) for a in sizes] for t in self.targets)
         return min(map(statistics.geometric_mean, ratios))
 
+    def never_loses(self, sizes: Sequence[Extents]) -> bool:
+        return all(self.gain(at) * SLACK >= 1 for at in sizes)
+
     def filled(self, batch: int, queries: int, length: int) -> Extents:
         rows = self.form.window if self.form.evicts else length
         return Extents(batch, queries, length, rows, rows, length)
@@ -86,10 +89,8 @@ def _limits(race: _Race, typical: tuple[Extents, ...]) -> Limits:
         usual = [at._replace(batch=batch) for at in tokens]
         if not usual or race.gain(*usual) < MARGIN:
             return False
-        tried = [*usual, race.filled(batch, 1, _LONG)]
-        return any(less(batch - 1, at.batch) for at in tokens) or all(
-            race.gain(at) * SLACK >= 1 for at in tried
-        )
+        is_typical = any(less(batch - 1, at.batch) for at in tokens)
+        return is_typical or race.never_loses([*usual, race.filled(batch, 1, _LONG)])
 
     def wins(batch: int, queries: int, length: int) -> bool:
         return race.gain(race.filled(batch, queries, length)) >= MARGIN
@@ -102,8 +103,8 @@ def _limits(race: _Race, typical: tuple[Extents, ...]) -> Limits:
     )
     batches = sorted({*_POWERS, *(at.batch for at in tokens if isinstance(at.batch, int))})
     batch = max(itertools.takewhile(wins_at_any_length, batches), default=0)
-    growing = (Extents(n, 1, rows, rows - 1, rows, rows) for _, n, rows in sizes)
-    copies = not race.form.evicts and all(race.gain(at) >= MARGIN for at in growing)
+    growing = [Extents(n, 1, rows, rows - 1, rows, rows) for _, n, rows in sizes]
+    copies = race.gain(*growing) >= MARGIN and race.never_loses(growing)
     return Limits(batch, keys, max(several, default=1), copies)
 
 

@@ -134,7 +134,7 @@ struct Span {
     old = min(position, min(given.past_rows, given.present_rows - given.queries));
     shift = Form::evicts && position > old;
     end = old + given.queries;
-    first = Form::window && old >= Form::window ? old + 1 - Form::window : 0;
+    first = Form::window && !Form::evicts && old >= Form::window ? old + 1 - Form::window : 0;
     parts = 1;
     length = end - first;
     if (const u32 keys = length; keys > Form::tile) {  // As `_parts` in grouped.py.
@@ -145,7 +145,8 @@ struct Span {
     }
   }
 
-  INLINE u32 start_of(u32 part) const { return end - min((part + 1) * length, end - first); }
+  // Where the next part ends. The spare parts of the grid are empty.
+  INLINE u32 start_of(u32 part) const { return end - min(min(part + 1, parts) * length, end - first); }
 };
 
 // A unit's keys or its values. They go through one tile of shared memory.
@@ -156,52 +157,73 @@ struct Cache {
   bool is_rewritten;  // Whether this block must store the old rows too.
   Chunk held;         // See `rewrite`.
 
-  template <typename Visit>
-  static INLINE void each_chunk(u32 rows, Visit visit) {
+  // A thread keeps its place in the row and in the swizzle, so its addresses differ by constants.
+  static constexpr u32 pass = block_threads / chunks / 8 * 8;
+  static INLINE u32 own_row() { return threadIdx.x / chunks; }
+  INLINE T* own_chunk(u32 top) const { return tile.at(top + own_row(), threadIdx.x % chunks * 8); }
+
+  // With the distance of each of the thread's rows from its first.
+  template <i32 MostRows, typename Visit>
+  static INLINE void each_row(u32 rows, Visit visit) {
+    const i32 left = own_row() < pass ? i32(rows - own_row()) : 0;
 #pragma unroll
-    for (u32 start = 0; start < Form::tile * chunks; start += block_threads) {
-      const u32 number = start + threadIdx.x;
-      if (number < rows * chunks) visit(number / chunks, number % chunks * 8);
+    for (i32 row = 0; row < MostRows; row += pass) {
+      if (row < left) visit(row);
     }
   }
 
-  // The tensor cores take 16 rows at a time, so the rest of those become zeros.
+  // Only the old rows. The new ones are computed.
   INLINE void fetch(const Span& span, u32 top, u32 count) const {
-    const T* from = past + u64(top + span.shift) * head_size;
-    each_chunk((count + 15) & ~15, [&](u32 row, u32 at) LAMBDA {
-      const bool is_real = row < count;
-      if (is_real && top + row >= span.old) return;
-      copy_async(tile.at(row, at), Copy<T, 8>{is_real ? from + (row * head_size + at) : present, is_real});
+    u64 from = __cvta_generic_to_global(past + (u64(top + span.shift) * head_size + threadIdx.x * 8));
+    u32 to = shared_address(own_chunk(0));
+    asm volatile("" : "+l"(from), "+r"(to));  // Or they would be computed again for every copy.
+    each_row<Form::tile>(min(count, span.old - top), [&](u32 row) LAMBDA {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, 16;"
+                   :: "r"(to + row * tile.pitch * 2), "l"(from + row * head_size * 2) : "memory");
     });
     commit_copies();
+  }
+
+  // The tensor cores take 16 rows at a time, and a weight of zero does not cancel a NaN.
+  INLINE void pad(u32 count) const {
+    each_row<15>(-count % 16, [&](u32 row) LAMBDA { put(own_chunk(count + row), Chunk{}); });
   }
 
   // When rows move up, a tile's first row lands on the last that the next tile has yet to read. So
   // it is held back, and stored with that tile.
   INLINE void rewrite(const Span& span, u32 top, u32 count, bool holds) {
     if (!is_rewritten) return;
-    T* to = present + u64(top) * head_size;
-    each_chunk(count, [&](u32 row, u32 at) LAMBDA {
-      const Chunk chunk = get<8>(tile.at(row, at));
-      if (span.shift && row == 0) {
-        if (holds) store(to + (count * head_size + at), held);
-        held = chunk;
+    T *from = own_chunk(0), *to = present + (u64(top) * head_size + threadIdx.x * 8);
+    each_row<Form::tile>(count, [&](u32 row) LAMBDA {
+      if (span.shift && row == 0 && own_row() == 0) {
+        if (holds) store(to + count * head_size, held);
+        held = get<8>(from);
       } else {
-        store(to + (row * head_size + at), chunk);
+        store(to + row * head_size, get<8>(from + row * tile.pitch));
       }
     });
   }
 
   // Into a buffer of its own: the rows before the window are copied, and the unused ones cleared.
   INLINE void fill_around(const Span& span, u32 rows, u32 part, u32 parts) const {
-    if (past == present) return;
+    if (!is_rewritten || past == present) return;
     const u32 start = part * block_threads + threadIdx.x, step = parts * block_threads;
-    const T* __restrict__ from = past;
-    T* __restrict__ to = present;
-#pragma unroll 4
-    for (u32 n = start; n < span.first * chunks; n += step) store(to + n * 8, get<8>(from + n * 8));
+    constexpr u32 batch = 8;  // Of loads in flight.
 #pragma unroll 1
-    for (u32 n = span.end * chunks + start; n < rows * chunks; n += step) store(to + n * 8, Chunk{});
+    for (u32 first = start; first < span.first * chunks; first += batch * step) {
+      Chunk found[batch];
+      const auto place = [&](u32 n) LAMBDA { return first + n * step; };
+#pragma unroll
+      for (u32 n = 0; n < batch; ++n) {
+        if (place(n) < span.first * chunks) found[n] = get<8>(past + place(n) * 8);
+      }
+#pragma unroll
+      for (u32 n = 0; n < batch; ++n) {
+        if (place(n) < span.first * chunks) store(present + place(n) * 8, found[n]);
+      }
+    }
+#pragma unroll 1
+    for (u32 n = span.end * chunks + start; n < rows * chunks; n += step) store(present + n * 8, Chunk{});
   }
 };
 
@@ -246,14 +268,15 @@ INLINE void join(const Share* shares, u32 parts, u32 rows, Place place_of) {
       float2 scales[batch];
       float4 values[batch];
       float higher = highest;
+      const Share* first = shares + (start + lane / 8);
+      const i32 left = parts - (start + lane / 8);
 #pragma unroll
-      for (u32 n = 0; n < batch; ++n) {
-        const u32 part = start + 4 * n + lane / 8;
+      for (i32 n = 0; n < i32(batch); ++n) {
         scales[n] = {lowest, 0};
         values[n] = {};
-        if (part < parts) {
-          scales[n] = __ldcg(&shares[part].scales[row]);
-          values[n] = __ldcg(reinterpret_cast<const float4*>(&shares[part].sums[row][column]));
+        if (4 * n < left) {
+          scales[n] = __ldcg(&first[4 * n].scales[row]);
+          values[n] = __ldcg(reinterpret_cast<const float4*>(&first[4 * n].sums[row][column]));
         }
       }
       for (const float2& scale : scales) higher = fmaxf(higher, scale.x);
@@ -294,7 +317,7 @@ static_assert(sizeof(Stage) <= Form::shared_bytes);
 // A warp takes 16 keys at a time. Two sums halve the chain of dependent products.
 INLINE void score(Stage& stage, u32 rows, u32 count) {
   const u32 row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
-  const Lines<head_size> queries{stage.queries, rows - 1}, keys{stage.keys};
+  const Lines<head_size> queries{stage.queries, rows - 1}, keys{stage.keys, count - 1};
 #pragma unroll 1
   for (u32 key = threadIdx.x / 32 * 16; key < count; key += warps * 16) {
     float sums[2][2][4] = {};
@@ -410,14 +433,13 @@ INLINE void attend(const Operands& given) {
   };
   Cache keys = cache_of(given.past_key, given.present_key, stage.keys);
   Cache values = cache_of(given.past_value, given.present_value, stage.values);
-  if (keys.is_rewritten) keys.fill_around(span, given.present_rows, part, given.most_parts);
-  if (values.is_rewritten) values.fill_around(span, given.present_rows, part, given.most_parts);
-  if (part >= span.parts) return;
-
-  const u32 start = span.start_of(part), end = span.end - part * span.length;
+  const u32 start = span.start_of(part), end = span.start_of(part - 1);
   u32 count = min(end - start, Form::tile), top = end - count;
   keys.fetch(span, top, count);
   values.fetch(span, top, count);
+  keys.fill_around(span, given.present_rows, part, given.most_parts);
+  values.fill_around(span, given.present_rows, part, given.most_parts);
+  if (part >= span.parts) return;
 
   // While those are on their way: the rows of Q, then in the first part each new key and its value.
   const u32 jobs = rows + (part == 0 ? 2 * given.queries : 0), at = threadIdx.x % team * 8;
@@ -441,11 +463,12 @@ INLINE void attend(const Operands& given) {
   float highest[2] = {lowest, lowest};
   while (count) {
     const u32 next = min(top - start, Form::tile);
+    values.pad(count);
     await_copies<1>();
     score(stage, rows, count);
     keys.rewrite(span, top, count, top + count != end);
     __syncthreads();
-    keys.fetch(span, top - next, next);
+    next ? keys.fetch(span, top - next, next) : commit_copies();
 #pragma unroll
     for (u32 n = 0; n < Form::rows / warps; ++n) {
       if (const u32 row = n * warps + threadIdx.x / 32; row < rows) {

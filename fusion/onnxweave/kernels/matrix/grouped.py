@@ -29,6 +29,7 @@ _JOIN_BATCH = 8  # The loads of 16 bytes that a thread has in flight when it joi
 # A part's result is as large as `group` keys with their values, and one block reads all results.
 # So the best number of parts is the root of keys / group. These give its tangent at 32.
 _FREE_PARTS, _KEYS_OF_A_JOIN = 16, 64
+_TRIPS_OF_A_TILE = 3  # Its 350 instructions in a row take about as long as so many trips to L2.
 _TOKENS = "query", "key", "value", "query_norm", "key_norm", "cosines", "sines"
 _READ = *_TOKENS, "past_key", "past_value", "last_positions"
 _WRITTEN = "result", "present_key", "present_value", "shares"
@@ -153,8 +154,8 @@ def work(form: Form, extents: Extents, gpu: Target) -> Work:
     moved = row * (keys + stored) + 4 * batch * queries * form.heads * form.head_size
     rows = minimum(form.group * queries, form.rows)
     results = is_split * parts * rows * 4 * form.head_size  # Of a unit.
-    # The length, then the first keys and values. A join waits for stores, counter and results.
-    lead = 3 + 2 * is_split + ceil_div(results, 16 * _JOIN_BATCH * BLOCK_THREADS)
+    # The length, the first tile, and its arithmetic. A join waits for stores, counter and results.
+    lead = 2 + _TRIPS_OF_A_TILE + 2 * is_split + ceil_div(results, 16 * _JOIN_BATCH * BLOCK_THREADS)
     row_tiles, tiles = _row_tiles(form, extents), ceil_div(ceil_div(keys, parts), form.tile)
     return Work(
         Unit.HALF,
