@@ -61,6 +61,14 @@ def grouped(queries, past, t=H):
     return case(".GroupQueryAttention", *inputs, outputs=3, num_heads=9, kv_num_heads=3)
 
 
+def in_place(queries, total, group=4, size=64, has_norms=False, rows=None, **attributes):
+    cache = H, 1, 2, rows or total, size
+    inputs = (H, 1, queries, (2 * group + 4) * size), None, None, cache, cache, (I32, 1)
+    inputs += np.array(total, np.int32), *([None] * 7 + [(H, size)] * 2) * has_norms
+    attributes |= {"num_heads": 2 * group, "kv_num_heads": 2}
+    return case(".GroupQueryAttention", *inputs, outputs=3, **attributes)
+
+
 def packed(rows):
     weights = np.zeros((64, 4, 16), np.uint8), np.ones(256, np.float16)
     return case(".MatMulNBits", (H, rows, 128), *weights, K=128, N=64, bits=4, block_size=32)
@@ -93,6 +101,18 @@ CASES = [
     case("Tile", (B, 4), np.array([2])),
     case("MaxPool", (F, 1, 4, 8, 8), kernel_shape=[2, 2]),
     case(".GroupNorm", (H, 1, 8, 8, 320), (F, 320), (F, 320), groups=32, activation=1),
+]
+WINDOW = {"rows": 64, "local_window_size": 64, "sliding_window_cache": 1}
+IN_PLACE = [
+    *(in_place(1, total, group) for total in (129, 4096) for group in (3, 4)),
+    *(in_place(1, 129, size=size, softcap=50.0) for size in (64, 96, 256)),
+    in_place(1, 129, 3, rows=4096),
+    in_place(1, 129, 3, has_norms=True),
+    in_place(1, 4096, 3, local_window_size=1024),
+    *(in_place(1, 129, softcap=cap, **WINDOW) for cap in (0.0, 50.0)),
+    in_place(60, 60, **WINDOW),
+    in_place(4, 129),
+    in_place(128, 128),
 ]
 
 
@@ -127,12 +147,13 @@ def microseconds(*description, **attributes):
 
 @pytest.mark.parametrize(("gpu", "opset"), [("T4", 23), ("A100", 23), ("H100", 23), ("H100", 21)])
 def test_each_operator_has_the_launches_that_ort_makes(gpu, opset, tmp_path):
-    cases = [each for each in CASES if opset >= 23 or each[0] != "Attention"]
+    cases = IN_PLACE + [each for each in CASES if opset >= 23 or each[0] != "Attention"]
+    shares = {f"x{n}_{side + 2}": f"y{n}_{side}" for n in range(len(IN_PLACE)) for side in (1, 2)}
     target, model = target_named(gpu), model_of(cases, opset)
     onnx.save(model, tmp_path / "cases.onnx")
-    trace = count_launches(tmp_path / "cases.onnx", arch=target.arch, trace=True)["trace"]
+    report = count_launches(tmp_path / "cases.onnx", arch=target.arch, shares=shares, trace=True)
     ignored = ("h2d_copies", "d2h_copies", "synchronisations")
-    counted = Counter(call["node"] for call in trace if call["kind"] not in ignored)
+    counted = Counter(call["node"] for call in report["trace"] if call["kind"] not in ignored)
     assert Counter(s.nodes[0] for s in steps_of(model, target) if not s.on_cpu) == counted
 
 
