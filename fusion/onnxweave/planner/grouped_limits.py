@@ -24,8 +24,8 @@ from onnxweave.sizes import Size, equal, less, maximum
 
 _POWERS = [2**power for power in range(17)]
 _SHORT = 128  # A shorter cache takes about as long.
-_LENGTHS = (2 * MOST_QUERIES, *(n for n in _POWERS if n >= _SHORT))
-_LONG = 4096  # Where the guard looks, whatever the typical sizes are.
+_LENGTHS = (2, 2 * MOST_QUERIES, *(n for n in _POWERS if n >= _SHORT))
+_GUARDED = (2, _SHORT, 4096)  # The guard looks at these, whatever the typical sizes are.
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,9 @@ def _limits(race: _Race, typical: tuple[Extents, ...]) -> Limits:
         usual = [at._replace(batch=batch) for at in tokens]
         if not usual or race.gain(*usual) < MARGIN:
             return False
+        guarded = (race.filled(batch, 1, length) for length in _GUARDED)
         is_typical = any(less(batch - 1, at.batch) for at in tokens)
-        return is_typical or race.never_loses([*usual, race.filled(batch, 1, _LONG)])
+        return is_typical or race.never_loses([*usual, *guarded])
 
     def wins(batch: int, queries: int, length: int) -> bool:
         return race.gain(race.filled(batch, queries, length)) >= MARGIN
@@ -98,7 +99,7 @@ def _limits(race: _Race, typical: tuple[Extents, ...]) -> Limits:
     sizes = sorted((n * max(length, _SHORT), n, length) for n in _POWERS for length in _LENGTHS)
     keys = next((keys // 2 for keys, n, length in sizes if not wins(n, 1, length)), sizes[-1][0])
     several = itertools.takewhile(
-        lambda queries: all(wins(1, queries, length) for length in _LENGTHS if length <= keys),
+        lambda queries: all(wins(1, queries, n) for n in _LENGTHS if queries < n <= keys),
         range(2, MOST_QUERIES + 1),
     )
     batches = sorted({*_POWERS, *(at.batch for at in tokens if isinstance(at.batch, int))})
