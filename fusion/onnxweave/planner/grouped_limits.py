@@ -87,7 +87,7 @@ def _limits(race: _Race, typical: tuple[Extents, ...]) -> Limits:
 
     def wins_at_any_length(batch: int) -> bool:
         usual = [at._replace(batch=batch) for at in tokens]
-        if not usual or race.gain(*usual) < MARGIN:
+        if max(map(race.gain, usual), default=0) < MARGIN or race.gain(*usual) < 1:
             return False
         guarded = (race.filled(batch, 1, length) for length in _GUARDED)
         is_typical = any(less(batch - 1, at.batch) for at in tokens)
