@@ -67,7 +67,7 @@ def _losers(result: Result, shapes: Shapes, target: Target, reason: str) -> Reje
     nodes = (
         node
         for call in result.calls
-        if savings[call.name].microseconds < 0
+        if round(savings[call.name].microseconds, 3) < 0  # Equal launches may not cancel exactly.
         for node in products_among(call.nodes, result.prepared.facts) or call.nodes
     )
     kept = (rewrite for rewrite in result.prepared.rewrites if rewrite.kept)

@@ -50,3 +50,17 @@ def joined_outputs(node: ir.Node, types: Types) -> list[Partial | None]:
 
     results = [dict(enumerate(map(types.get, body.outputs))) for body in subgraphs(node)]
     return [joined(*(kinds.get(n) for kinds in results)) for n in range(len(node.outputs))]
+
+
+def likely_shape(node: ir.Node, place: int, types: Types) -> list[object] | ir.Shape | None:
+    """An output's shape as it is declared, but with the larger of an If's two fixed sizes."""
+    declared, bodies = node.outputs[place].shape, subgraphs(node)
+    kinds = [types.get(body.outputs[place]) for body in bodies if operator_name(node) == "If"]
+    shapes = [kind.shape for kind in kinds if kind]
+    if len(shapes) != 2 or len(shapes[0]) != len(shapes[1]):
+        return declared
+    given = declared if declared and len(declared) == len(shapes[0]) else [None] * len(shapes[0])
+    return [
+        max(a, b) if isinstance(a, int) and isinstance(b, int) else other
+        for a, b, other in zip(shapes[0], shapes[1], given, strict=True)
+    ]

@@ -212,7 +212,7 @@ class Facts:
             settings = [self._setting_at(value, case) for value in node.inputs]
             hint = opaque_shapes.infer(node, self.opsets, fixed, settings)[place]
             is_known = hint is not None and any(size is not None for size in hint[1])
-            return hint[1] if hint and is_known else node.outputs[place].shape
+            return hint[1] if hint and is_known else bodies.likely_shape(node, place, self.types)
 
         for place, (value, partial) in enumerate(zip(node.outputs, found, strict=True)):
             if partial is not None:
