@@ -134,8 +134,8 @@ class _Finder:
         query, key, *_ = node.inputs
         heads, shared = (node.attributes.get_int(n) or 1 for n in ("num_heads", "kv_num_heads"))
         kind = self._facts.types.get(query) if query else None
-        shape = kind.shape if kind else query.shape if query else None
-        if not (shape and isinstance(width := shape[-1], int)):
+        shapes = kind and kind.shape, query and query.shape  # As inferred, and as declared.
+        if not (width := next((s[-1] for s in shapes if s and isinstance(s[-1], int)), None)):
             return None
         in_byte = 2 if node.attributes.get_int("kv_cache_bit_width") == 4 else 1
         return width // (heads if key else heads + 2 * shared) // in_byte
