@@ -14,11 +14,8 @@ class WaitingDriver(GraphDriver):
     def __getattr__(self, name):
         if self._capture and name in ("cuMemsetD32Async", "cuStreamWaitValue32_v2"):
             call = getattr(self._emulator, name)
-            return lambda *arguments: self._capture[1].append([partial(call, *arguments)])
+            return lambda *arguments: self._capture[1].append(partial(call, *arguments))
         return super().__getattr__(name)
-
-    def cuLaunchKernel(self, first, *rest):
-        return super().cuLaunchKernel(first, *rest) if rest else first()
 
 
 def compare():
