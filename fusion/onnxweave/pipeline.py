@@ -16,7 +16,6 @@ from onnxweave.build.sharing import Weaving
 from onnxweave.cuda.driver import again_without_a_failing_gpu, gpu_obstacle, usable_gpu
 from onnxweave.dump import Dump
 from onnxweave.errors import Error
-from onnxweave.forecast.step import microseconds
 from onnxweave.forecast.timeline import Forecast
 from onnxweave.genai import model_file
 from onnxweave.guard import slowing_parts
@@ -41,17 +40,15 @@ from onnxweave.report.compose import compose
 from onnxweave.report.result import Result
 from onnxweave.report.schema import Report
 from onnxweave.tuning import Database
+from onnxweave.verification.effort import affordable
 from onnxweave.verification.groups import GroupChecks, check_groups, rounds_to_tf32
 from onnxweave.verification.interface import check_interface
 from onnxweave.verification.place import device, device_name, gpu_notes
 from onnxweave.verification.records import failure
 from onnxweave.verification.whole import Original, summarise
-from onnxweave.wording import shapes_text
 
 _PLANNING = ("load", "prepare", "plan")
 _ON_A_GPU = ("measure", "bench")
-# A further typical size may take this much longer on a GPU. Beyond, the CPU would need minutes.
-_MOST_VERIFIED_US = 2000
 
 
 @dataclass(frozen=True)
@@ -209,12 +206,9 @@ def _job(
     weights = sum(map(data_bytes, protos.all_tensors(proto)))
     targets = tuple(target.with_resident_weights(weights) for target in options.targets)
     policy = Policy(options.matmul, options.tf32, targets, inputs.cases)
-    lead, *others = inputs.cases
-    longest = microseconds(before.steps(lead, targets[0])) + _MOST_VERIFIED_US
-    slow = [s for s in others if microseconds(before.steps(s, targets[0])) > longest]
-    verified = (lead, *(shapes for shapes in others if shapes not in slow))
-    original = Original(proto, replace(inputs, cases=verified), workspace)
-    original.notes += (f"the whole model is too slow to be run at {shapes_text(s)}" for s in slow)
+    verified, notes = affordable(inputs, before, targets[0], weights)
+    original = Original(proto, verified, workspace)
+    original.notes += notes
     known = measurer.measurements if measurer else Measurements(options, usable_gpu())
     tools = known, measurer.tuner if measurer else None, measurer is not None
     return _Job(options, workspace, stage, dump, original, inputs, policy, before, *tools)

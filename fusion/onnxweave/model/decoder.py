@@ -41,7 +41,7 @@ class Decoder:
     roles: Mapping[Axis, Role | int]  # A number is the only size that the operators take.
     contents: Mapping[str, Content]  # The inputs whose values follow from the step too.
     limit: int | None  # The positions that its tables have.
-    has_past: bool
+    caches: tuple[str, ...]
 
     def sizes(self, step: Step) -> dict[Axis, int]:
         return {axis: step.size(role) for axis, role in self.roles.items()}
@@ -80,13 +80,13 @@ class Decoder:
 
     def takes(self, step: Step) -> bool:
         """GroupQueryAttention takes several tokens after a past only in a batch of one."""
-        if step.total > (self.limit or step.total) or (step.cached and not self.has_past):
+        if step.total > (self.limit or step.total) or (step.cached and not self.caches):
             return False
         is_ragged = step.batch > 1 and step.new > 1 and step.cached > 0
         return not (is_ragged and {"count", "last position"} & {*self.contents.values()})
 
     def _by_role(self, known: Mapping[Axis, int]) -> dict[Role | int, int]:
-        sizes: dict[Role | int, int] = {} if self.has_past else {"past": 0}
+        sizes: dict[Role | int, int] = {} if self.caches else {"past": 0}
         for axis, role in self.roles.items():
             if axis in known:
                 sizes.setdefault(role, known[axis])

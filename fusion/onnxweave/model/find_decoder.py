@@ -38,12 +38,12 @@ def find_decoder(graph: ir.Graph, inputs: Sequence[ir.Value]) -> Decoder | None:
     for value in ranked:
         if _rank(value) > 3 and (axis := _growing_axis(value)) is not None:
             finder.add(value, {axis: "past", **({0: "batch"} if _rank(value) < 5 else {})})
+            finder.caches[str(value.name)] = None
     if not finder.roles or not (finder.add_tokens() or attentions):
         return None
     finder.add_named()
     limit = min(_positions(graph, finder.contents), default=None)
-    has_past = finder.has_past or "past" in finder.roles.values()
-    return Decoder(finder.with_namesakes(), finder.contents, limit, has_past)
+    return Decoder(finder.with_namesakes(), finder.contents, limit, tuple(finder.caches))
 
 
 class _Finder:
@@ -52,7 +52,7 @@ class _Finder:
         self._facts: Facts | None = None
         self.roles: dict[Axis, Role | int] = {}
         self.contents: dict[str, Content] = {}
-        self.has_past = False
+        self.caches: dict[str, None] = {}
 
     def add(
         self, value: ir.Value, roles: dict[int, Role | int], content: Content | None = None
@@ -71,7 +71,7 @@ class _Finder:
         for value in self._fed(inputs[3:5], _VIEWS):
             # The CUDA provider wants a cache that slides to be as long as the window.
             self.add(value, {0: "batch", 1: setting("kv_num_heads") or 1, 2: window or "buffer"})
-            self.has_past = True
+            self.caches[str(value.name)] = None
             if _rank(value) == 4 and not _is_fixed(value, 3) and (size := self._head_size(node)):
                 self.add(value, {3: size})
         for value in self._fed([inputs[5]], _VIEWS):

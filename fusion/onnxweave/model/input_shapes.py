@@ -6,7 +6,7 @@ import math
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class Inputs:
     given: Mapping[str, NDArray[Any]]
     static: bool  # Whether these are the only shapes that the result must take.
     decoder: Decoder | None = None
+    caches: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # Filled by the decoder.
 
     @property
     def shapes(self) -> Shapes:

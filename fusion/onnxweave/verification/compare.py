@@ -33,6 +33,7 @@ class Verdict:
     is_small: bool = False  # Whether the problem shows only apart from the large values.
     tolerance: float = 0.0
     is_moot: bool = False  # Whether the sample turned out to have no single right answer.
+    failed: frozenset[int] = frozenset()  # The outputs with a problem.
 
 
 def compare(
@@ -51,12 +52,12 @@ def compare(
     small values depend on large ones, and for a sample that `is_harsh` they count as noise.
     """
     limits = tolerance if isinstance(tolerance, Sequence) else [tolerance] * len(names)
-    verdicts = []
+    verdicts, failed = [], set()
     for number, (name, limit) in enumerate(zip(names, limits, strict=True)):
         ours, theirs = list(_arrays(actual[number])), list(_arrays(expected[number]))
         if len(ours) != len(theirs):
             problem = f"{name} has {len(ours)} items, not {len(theirs)}"
-            return Verdict(math.inf, problem=problem, tolerance=limit)
+            return Verdict(math.inf, problem=problem, tolerance=limit, failed=frozenset([number]))
         near, far = (_by_item(runs, number, theirs) for runs in (neighbours, distant))
         for a, b, nearer, farther in zip(ours, theirs, near, far, strict=True):
             reruns = _Reruns(nearer, farther, is_harsh, may_be_chaotic)
@@ -64,6 +65,7 @@ def compare(
                 verdict = _compare_arrays(a, b, limit, reruns)
             problem = verdict.problem and f"{name} {verdict.problem}"
             verdicts.append(replace(verdict, problem=problem, tolerance=limit))
+            failed |= {number} if problem else set()
     worst = max(
         verdicts,
         key=lambda verdict: (bool(verdict.problem), verdict.error, verdict.tolerance),
@@ -74,6 +76,7 @@ def compare(
         error=max((verdict.error for verdict in verdicts), default=0.0),
         noise_floor=max((verdict.noise_floor for verdict in verdicts), default=0.0),
         is_small=any(verdict.is_small for verdict in verdicts),
+        failed=frozenset(failed),
     )
 
 
@@ -107,9 +110,13 @@ def _by_item(
 ) -> list[list[NDArray[Any]]]:
     alike = [items for run in runs if len(items := list(_arrays(run[number]))) == len(expected)]
     return [
-        [items[place] for items in alike if items[place].shape == array.shape]
+        [items[place] for items in alike if _may_differ(items[place], array)]
         for place, array in enumerate(expected)
     ]
+
+
+def _may_differ(other: NDArray[Any], expected: NDArray[Any]) -> bool:
+    return other is not expected and other.shape == expected.shape
 
 
 def _arrays(result: Any) -> Iterator[NDArray[Any]]:
@@ -128,7 +135,7 @@ def _compare_arrays(
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         found, wanted = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
         return Verdict(math.inf, problem=f"is {found}, not {wanted}")
-    if actual.tobytes() == expected.tobytes() and expected.dtype != object:
+    if expected.dtype != object and np.array_equal(_bytes(actual), _bytes(expected)):
         return Verdict()
     if expected.dtype.kind == "f":
         return _compare_floats(actual, expected, tolerance, reruns)
@@ -141,12 +148,16 @@ def _compare_arrays(
     return Verdict()
 
 
+def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def _compare_floats(
     actual: NDArray[Any], expected: NDArray[Any], tolerance: float, reruns: _Reruns
 ) -> Verdict:
     finite = np.asarray(np.isfinite(actual) & np.isfinite(expected))
     misplaced = ~finite
-    for other in (expected, *reruns.near):
+    for other in (expected, *reruns.near) if misplaced.any() else ():
         misplaced &= (actual != other) & ~(np.isnan(actual) & np.isnan(other))
         misplaced &= ~(np.isfinite(actual) & np.isfinite(other))
     if count := np.count_nonzero(misplaced):
@@ -155,17 +166,18 @@ def _compare_floats(
         )
 
     limits = np.finfo(expected.dtype)
-    reference = expected[finite].astype(np.float64)
+    wide = np.float32 if expected.dtype == np.float16 else np.float64  # It holds their squares.
+    reference = expected[finite].astype(wide)
     difference = np.abs(actual[finite] - reference)
     # The huge numbers of an attention mask would hide any error in the rest.
     ordinary = np.abs(reference) < min(HUGE, float(limits.max) / 4)
-    scale = float(np.linalg.norm(reference[ordinary]))
+    is_all_ordinary, scale = ordinary.all(), float(np.linalg.norm(reference[ordinary]))
 
-    def relative(values: NDArray[np.float64]) -> float:
-        size = float(np.linalg.norm(values[ordinary]))
+    def relative(values: NDArray[Any]) -> float:
+        size = float(np.linalg.norm(values if is_all_ordinary else values[ordinary]))
         return size / scale if scale else math.inf if size else 0.0
 
-    def spread(others: Sequence[NDArray[Any]]) -> tuple[NDArray[np.float64], float]:
+    def spread(others: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], float]:
         """How far each element has moved, and the whole tensor."""
         each, whole = np.zeros_like(reference), 0.0
         for other in others:
@@ -194,7 +206,7 @@ def _compare_floats(
     return Verdict(error, floor)
 
 
-def _beside_large_values(errors: NDArray[np.float64], reference: NDArray[np.float64]) -> float:
+def _beside_large_values(errors: NDArray[Any], reference: NDArray[Any]) -> float:
     """Relative to the small values alone, since those of a mask can have any size."""
     small = reference[np.abs(reference) <= 1]
     scale = math.sqrt(np.mean(small**2)) if small.size else 1.0

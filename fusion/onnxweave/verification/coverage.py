@@ -21,6 +21,7 @@ from onnxweave.model.save import is_ours
 from onnxweave.model.workspace import Workspace, data_bytes
 from onnxweave.runtime.format import DOMAIN
 from onnxweave.verification import samples as generated
+from onnxweave.verification.caches import own_caches
 from onnxweave.verification.compare import shows_something
 from onnxweave.verification.expansions import expansion_notes
 from onnxweave.verification.goals import Branch, Goal
@@ -113,7 +114,7 @@ class Sampler:
             name = f"{foreign[0].domain}.{foreign[0].op_type}".lstrip(".")
             self.notes.append(f"the whole model was not run: ONNX Runtime lacks its {name}")
             return []
-        runner = Runner(self.model, self.workspace)
+        self._fill_caches(runner := Runner(self.model, self.workspace))
         try:
             samples = [self._first(runner, TYPICAL, generated.typical_samples(self._inputs))]
         except RunFailed as error:
@@ -123,6 +124,17 @@ class Sampler:
         except RunFailed:
             self.notes.append("verified at one size only: the model refuses generated inputs")
         return samples
+
+    def _fill_caches(self, runner: Runner) -> None:
+        """They stay random if the model takes no prompt."""
+        names = self._inputs.decoder.caches if self._inputs.decoder else ()
+        for feeds in generated.short_prompts(self._inputs) if names else ():
+            with suppress(RunFailed):
+                results = runner.run(feeds, runner.first_limit)
+                named = {v.name: r for v, r in zip(self.model.graph.output, results, strict=True)}
+                caches = own_caches({name: feeds[name] for name in names}, named)
+                self._inputs = replace(self._inputs, caches=caches)
+                return
 
     def _unlike(self, search: Search) -> list[Goal]:
         """The tests that nothing reached and that one model lacks."""
@@ -151,6 +163,7 @@ class Sampler:
             base = next(filter(search.shows, generated.short_samples(self._inputs)), base)
         fixed = [tensor.name for tensor in overridable(self.model)]
         fixed += self._inputs.decoder.contents if self._inputs.decoder else ()
+        fixed += self._inputs.caches
         unchecked = search.vary(base, fixed)
         search.seek("sizes that reach a test", lambda: self._at_tested_sizes(search))
         defaults, left = {}, _MOST_OVERRIDDEN_BYTES

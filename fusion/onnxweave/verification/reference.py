@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -58,21 +58,29 @@ class Reference:
 
         if not ((verdict := compared()).problem or self._is_quantised()):
             return verdict
+        # Reruns keep only the outputs that need them, or they would hold many copies of a cache.
+        kept = range(len(names)) if is_harsh or self._is_quantised() else verdict.failed
+
+        def lean(runs: Iterable[list[Any]]) -> list[list[Any]]:
+            return [
+                [run[n] if n in kept else own for n, own in enumerate(expected)] for run in runs
+            ]
+
         rng, step = np.random.default_rng(0), max(self._tolerances)
         near += self._optimised(feeds)
         for directions in [[-1, 1]] + [[-1, 0, 1]] * (_MOST_ROUNDS - 1):
-            near += self._on_nudged_feeds(feeds, rng, directions)
+            near += lean(self._on_nudged_feeds(feeds, rng, directions))
             if not (verdict := compared()).is_discrete:
                 break  # Only an integer must meet its very value in a neighbour.
         if needs_far(verdict):
-            far += self._on_nudged_feeds(feeds, rng, [-1, 1], step)
+            far += lean(self._on_nudged_feeds(feeds, rng, [-1, 1], step))
             verdict = compared()
         self.runner.close()
         if verdict.problem and may_be_chaotic:
-            near += self._of_nudged_models(feeds, rng)
+            near += lean(self._of_nudged_models(feeds, rng))
             verdict = replace(compared(chaotic=True), moved_weights=True)
         if needs_far(verdict) and (may_be_chaotic or not far):
-            far += self._of_nudged_models(feeds, rng, step)
+            far += lean(self._of_nudged_models(feeds, rng, step))
             verdict = compared(may_be_chaotic)
         if not (verdict.problem and is_harsh):
             return verdict

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from onnxweave.model.decoder import Content, Step
 from onnxweave.model.input_shapes import Inputs, Shapes, is_dynamic
+from onnxweave.verification.caches import stretched
 
 Feeds = dict[str, NDArray[Any]]
 _Axis = tuple[str, int]
@@ -24,7 +25,7 @@ _PASSES_INDICES_ON = frozenset(
     {"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice"}
 )
 _SMALL = 8  # Sizes up to this are taken for batches, and larger ones for lengths.
-_SHORT = 17
+_SHORT, _FIRST_PROMPT = 17, 48
 _LONGEST_RESIZED, _MOST_RESIZED = 4100, 1 << 20  # Attention grows as the square of a length.
 
 
@@ -66,6 +67,13 @@ def short_samples(inputs: Inputs) -> Iterator[Feeds]:
         yield _resized(inputs, {**batches, **_cut(lengths, _SHORT)})
 
 
+def short_prompts(inputs: Inputs) -> Iterator[Feeds]:
+    """Candidates for a decoder to fill its caches with."""
+    limit = inputs.decoder and inputs.decoder.limit
+    length = min(limit or _FIRST_PROMPT, _FIRST_PROMPT)
+    return _at_steps(replace(inputs, static=False), [Step(2, length, 0), Step(1, length, 0)], 2)
+
+
 def sized_samples(inputs: Inputs, sizes: Iterable[int]) -> Iterator[Feeds]:
     """With each of `sizes` for the axes that are equal at the typical sizes, and for each alone."""
     if inputs.decoder:
@@ -82,8 +90,8 @@ def sized_samples(inputs: Inputs, sizes: Iterable[int]) -> Iterator[Feeds]:
             yield _generate(inputs, shapes, seed=1)
 
 
-def _at_steps(inputs: Inputs, steps: Iterable[Step]) -> Iterator[Feeds]:
-    return (_generate(inputs, shapes, seed=1) for shapes in map(inputs.at_step, steps) if shapes)
+def _at_steps(inputs: Inputs, steps: Iterable[Step], seed: int = 1) -> Iterator[Feeds]:
+    return (_generate(inputs, shapes, seed) for shapes in map(inputs.at_step, steps) if shapes)
 
 
 def _free_axes(inputs: Inputs) -> dict[_Axis, int]:
@@ -135,8 +143,16 @@ def random_array(
 
 def _generate(inputs: Inputs, shapes: Shapes, seed: int) -> Feeds:
     rng = np.random.default_rng(seed)
-    drawn = {str(value.name): _values_for(value, shapes, rng) for value in inputs.values}
-    return {**drawn, **_of_step(inputs, shapes)}
+    known = _of_step(inputs, shapes)
+    known |= {name: stretched(cache, shapes[name]) for name, cache in inputs.caches.items()}
+    feeds = {
+        name: known[name] if name in known else _values_for(value, shapes, rng)
+        for name, value in ((str(value.name), value) for value in inputs.values)
+    }
+    for (name, _), role in inputs.decoder.roles.items() if inputs.caches and inputs.decoder else ():
+        if role == "total" and "mask" in name.lower():
+            feeds[name][..., :1] = 1  # The caches were filled with the first token in sight.
+    return feeds
 
 
 def _of_step(inputs: Inputs, shapes: Shapes) -> Feeds:
