@@ -19,8 +19,12 @@ def is_weight(value: ir.Value | None) -> bool:
 
 
 def read_weight(value: ir.Value) -> NDArray[Any]:
+    return np.array(map_weight(value))
+
+
+def map_weight(value: ir.Value) -> NDArray[Any]:
     assert value.const_value is not None
-    return read_tensor(value.const_value)
+    return map_tensor(value.const_value)
 
 
 def read_tensor(tensor: ir.TensorProtocol) -> NDArray[Any]:

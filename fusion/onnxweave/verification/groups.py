@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,9 +28,11 @@ from onnxweave.planner.policy import Rejections
 from onnxweave.planner.regions import Site
 from onnxweave.runtime.flags import LEAVE_WITHOUT_WAITING, RUN
 from onnxweave.runtime.plan import Launch
+from onnxweave.verification.attention_steps import AttentionSteps
 from onnxweave.verification.compare import Verdict, shows_something
 from onnxweave.verification.coverage import Sample
 from onnxweave.verification.group_sizes import at_other_sizes
+from onnxweave.verification.in_place import InPlace
 from onnxweave.verification.intermediates import real_inputs, with_weights
 from onnxweave.verification.records import Comparison, problem
 from onnxweave.verification.reference import Reference
@@ -120,6 +123,11 @@ class _Checker:
             for variant in _each_variant(call)
             for form, flag in _each_form(variant)
         ]
+        self._steps = AttentionSteps.of(call, facts)
+        self._in_place = [
+            InPlace(isolate(model, variant, facts), workspace, device)
+            for variant in (_each_variant(call) if self._steps else ())
+        ]
         self._shown: set[int] = set()  # The outputs that have had a number in some check.
         self._filled: set[int] = set()  # Those that have had an element.
 
@@ -141,12 +149,15 @@ class _Checker:
                 base = feeds
         fixed = [n for n, v in zip(base, call.inputs, strict=True) if v in facts.constant]
         search = Search([self._alone], [base], self._workspace)
-        search.vary(base, fixed, indices=True)
+        search.vary(base, [*fixed, *(self._steps.fixed if self._steps else ())], indices=True)
         is_quick = sum(array.nbytes for array in base.values()) <= _QUICK_BYTES
         for kind, feeds in search.found:
             yield from self.check(call, kind, feeds, None if is_quick else 1, is_harsh=True)
         wide = [feeds for kind, feeds in search.found if kind == WIDE] if is_quick else []
-        for kind, plain, harsh in at_other_sizes(call, facts, base, wide):
+        for kind, feeds in self._steps.samples(base) if self._steps else ():
+            with suppress(RunFailed):
+                yield from self.check(call, kind, feeds)
+        for kind, plain, harsh in () if self._steps else at_other_sizes(call, facts, base, wide):
             is_harsh = bool(wide) and search.shows(harsh)
             with suppress(RunFailed):
                 yield from self.check(call, kind, harsh if is_harsh else plain, is_harsh=is_harsh)
@@ -175,9 +186,17 @@ class _Checker:
         expected = self._reference.runner.run(feeds)
         names = [str(value.name) for value in call.outputs]
         try:
+            results = itertools.chain(
+                (runner.run(feeds) for runner in self._runners[:runners]),
+                (
+                    r.run(feeds, expected)
+                    for r in self._in_place[:runners]
+                    if r.takes(feeds, expected)
+                ),
+            )
             verdicts = [
-                self._reference.judge(names, feeds, expected, runner.run(feeds), is_harsh=is_harsh)
-                for runner in self._runners[:runners]
+                self._reference.judge(names, feeds, expected, actual, is_harsh=is_harsh)
+                for actual in results
             ]
         except RunFailed as error:
             verdicts = [Verdict(math.inf, problem=f"it did not run: {error}")]

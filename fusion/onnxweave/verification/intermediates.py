@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from onnxweave.analysis.bodies import scanned_axes
-from onnxweave.analysis.weights import is_weight, read_weight
+from onnxweave.analysis.weights import is_weight, map_weight
 from onnxweave.build.compiled import BuiltCall
 from onnxweave.model import protos
 from onnxweave.model.workspace import Workspace
@@ -53,7 +53,7 @@ def real_inputs(
 def with_weights(call: BuiltCall, inputs: Sequence[Any]) -> Feeds:
     """The feeds of the call's isolated model."""
     return {
-        f"x{number}": read_weight(value) if array is None else array
+        f"x{number}": map_weight(value) if array is None else array
         for number, (value, array) in enumerate(zip(call.inputs, inputs, strict=True))
     }
 

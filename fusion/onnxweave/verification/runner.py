@@ -9,8 +9,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,6 +29,8 @@ from onnxweave.model.workspace import Workspace, data_bytes
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import device_session
 from onnxweave.verification.expansions import expand
+from onnxweave.verification.pieces import Pieces, needs_pieces
+from onnxweave.verification.presents import presents_of
 from onnxweave.verification.samples import Feeds
 
 Device = Literal["emulator", "gpu"]
@@ -51,7 +54,8 @@ class TooLong(RunFailed):
 class Runner:
     """Runs without ORT's rewrites unless `optimised`, and repeatably even if the model is random.
 
-    The CPU provider has next to no bf16 kernels, so those operators run in fp32.
+    The CPU provider has next to no bf16 kernels, so those operators run in fp32. The rows of a
+    cache that ORT leaves undefined come back as zeros.
     """
 
     def __init__(
@@ -69,27 +73,27 @@ class Runner:
         }
         self._is_random = _seed(model := protos.copy(model))
         expand(model)
+        self._presents, self._count = presents_of(model), len(model.graph.output)
+        self._places = _exposed(model, (p.last_positions for p in self._presents.values()))
         if device:
             model = widened_around_calls(model, workspace, _BFLOAT16)
         else:
             model = widened_with_rounding(model, workspace, _BFLOAT16)
         self._path = workspace.write(model)
-        self._session: ort.InferenceSession | None = None
+        self._in_pieces = needs_pieces(model)
+        self._session: ort.InferenceSession | Pieces | None = None
         # What the first run of an original may take. Later ones must not fail on a near miss.
         self.first_limit = _loop_seconds(model)
         self._limit = self.first_limit and self.first_limit * (20 if device else 4)
 
     def run(self, feeds: Feeds, seconds: float | None = None) -> list[Any]:
-        try:
+        with ort_failures(self._workspace, self._device):
             if self._session is None or self._is_random:  # A session's generators move on.
-                self._session = self._open()
-            return _stoppable_run(self._session, self._rounded(feeds), seconds or self._limit)
-        except TooLong:
-            raise
-        except Exception as error:  # ORT's errors share no narrower base.
-            if self._device == "gpu":
-                raise_if_gpu_failed(error)
-            raise RunFailed(self._workspace.tidy(error)) from None
+                self._session = (
+                    Pieces(self._path, self._open) if self._in_pieces else self._open(self._path)
+                )
+            results = _stoppable_run(self._session, self._rounded(feeds), seconds or self._limit)
+        return self._defined(results)
 
     def close(self) -> None:
         """Until the next run. Each open session maps all of the weights."""
@@ -98,9 +102,9 @@ class Runner:
     def run_in_child(self, samples: Sequence[Feeds]) -> list[list[Any]]:
         """On stock ORT, in a process that has never loaded our library and may crash alone."""
         job = self._workspace.new_path(".pickle")
-        job.write_bytes(
-            pickle.dumps((str(self._path), [self._rounded(feeds) for feeds in samples]))
-        )
+        with job.open("wb") as file:
+            given = self._path, self._in_pieces, [self._rounded(feeds) for feeds in samples]
+            pickle.dump(given, file, protocol=5)
         command = [sys.executable, "-P", "-m", "onnxweave.verification.stock", str(job)]
         try:
             done = subprocess.run(command, capture_output=True, text=True, timeout=_CHILD_SECONDS)
@@ -110,24 +114,16 @@ class Runner:
             raise RunFailed(f"stock ONNX Runtime crashed with signal {-done.returncode}")
         if done.returncode:
             raise RunFailed(self._workspace.tidy(Error(done.stderr)))
-        results: list[list[Any]] = pickle.loads(job.read_bytes())
-        return results
+        with job.open("rb") as file:
+            return [self._defined(results) for results in pickle.load(file)]
 
-    def _open(self) -> ort.InferenceSession:
-        options = ort.SessionOptions()
-        options.log_severity_level = 4
-        options.enable_cpu_mem_arena = False
-        options.add_session_config_entry(
-            "session.disable_prepacking", "1"
-        )  # It copies the weights.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if not self._optimised:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if self._device:
-            return device_session(self._path, self._device, options, self._flag)
-        return ort.InferenceSession(
-            str(self._path), options, ["CPUExecutionProvider"], enable_fallback=False
-        )
+    def _open(self, path: Path) -> ort.InferenceSession:
+        return open_session(path, self._device, self._optimised, self._flag)
+
+    def _defined(self, results: list[Any]) -> list[Any]:
+        for number, present in self._presents.items():
+            present.clear_unused(results[number], results[self._places[present.last_positions]])
+        return results[: self._count]
 
     def _rounded(self, feeds: Feeds) -> Feeds:
         narrow = ir.DataType.BFLOAT16.numpy()
@@ -135,6 +131,42 @@ class Runner:
             k: v.astype(narrow).astype(np.float32) if k in self.bfloat16_inputs else v
             for k, v in feeds.items()
         }
+
+
+def open_session(
+    path: Path, device: Device | None, optimised: bool = False, flag: int | None = None
+) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.disable_prepacking", "1")  # It copies the weights.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimised:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if device:
+        return device_session(path, device, options, flag)
+    return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+@contextmanager
+def ort_failures(workspace: Workspace, device: Device | None) -> Iterator[None]:
+    try:
+        yield
+    except TooLong:
+        raise
+    except Exception as error:  # ORT's errors share no narrower base.
+        if device == "gpu":
+            raise_if_gpu_failed(error)
+        raise RunFailed(workspace.tidy(error)) from None
+
+
+def _exposed(model: onnx.ModelProto, names: Iterable[str]) -> dict[str, int]:
+    """Makes them outputs. Returns the place of each output."""
+    outputs = model.graph.output
+    known = {value.name: value for value in (*model.graph.value_info, *model.graph.input)}
+    for name in sorted({*names} - {value.name for value in outputs}):
+        outputs.append(known.get(name) or helper.make_empty_tensor_value_info(name))
+    return {value.name: place for place, value in enumerate(outputs)}
 
 
 def _loop_seconds(model: onnx.ModelProto) -> float | None:
@@ -148,7 +180,9 @@ def _loop_seconds(model: onnx.ModelProto) -> float | None:
     return int(text) + weights // _WEIGHT_BYTES_A_SECOND
 
 
-def _stoppable_run(session: ort.InferenceSession, feeds: Feeds, seconds: float | None) -> list[Any]:
+def _stoppable_run(
+    session: ort.InferenceSession | Pieces, feeds: Feeds, seconds: float | None
+) -> list[Any]:
     """On a thread of its own, so that this one can take a signal. ORT stops between two nodes."""
     options, outcome = ort.RunOptions(), Future[list[Any]]()
     options.log_severity_level = 4
