@@ -42,7 +42,7 @@ def test_the_right_kernel_passes_at_every_kind_of_step(tmp_path, monkeypatch):
     ("right", "wrong", "symptom"),
     [
         ("after - i32(Form::window)", "after + 1 - i32(Form::window)", "y has"),
-        ("if (part < parts) {", "if (part < min(parts, 2u)) {", "y has"),
+        ("join(shares, span.parts,", "join(shares, min(span.parts, 2u),", "y has"),
         ("if (!is_query && writes && !(", "if (false && !(", "2 differs in where it is NaN"),
     ],
     ids=["one key of 3,000 is missed", "a third part is lost", "nothing is appended in place"],
