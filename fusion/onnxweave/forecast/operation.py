@@ -109,11 +109,9 @@ class Operation(NamedTuple):
     @property
     def cached_keys(self) -> int:
         """Those that GroupQueryAttention's queries see. Without a total, the cache is full."""
-        rows, window = (*self.shape(3)[2:3], 0)[0], self.get("local_window_size", -1)
-        total = (self.input(TOTAL_LENGTH) or UNKNOWN).length
-        before = (
-            rows - self.shares_cache * self.x.shape[1] if total is None else total - self.x.shape[1]
-        )
+        rows, queries = sum(self.shape(3)[2:3]), sum(self.shape(0)[1:2])
+        total, window = (self.input(TOTAL_LENGTH) or UNKNOWN).length, self.get("local_window_size")
+        before = rows - self.shares_cache * queries if total is None else total - queries
         return int(max(min(before, rows, window - 1 if window > 0 else rows), 0))
 
     def at(self, evaluate: Callable[[Size], int]) -> Operation:

@@ -48,10 +48,8 @@ class GroupedChoices:
     ) -> None:
         self.taken: dict[ir.Node, tuple[GroupedCall, Limits | None]] = {}
         self.left: dict[ir.Node, str] = {}
-        gpu, is_forced = (
-            MatrixOptions.for_targets(policy.targets, False).gpu,
-            policy.matmul == "own",
-        )
+        gpu = MatrixOptions.for_targets(policy.targets, policy.tf32).gpu
+        is_forced = policy.matmul == "own"
         for node in filter(is_grouped, all_nodes(graph) if policy.matmul != "library" else ()):
             try:
                 if reason := evidence.rejections.nodes.get(str(node.name)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.resources import files
 from typing import NamedTuple
 
 from onnx_ir import DataType
@@ -113,7 +114,7 @@ def attending(form: Form, extents: Extents, tensors: Mapping[str, int], gpu: Tar
     body = f"attend({{{', '.join([*given, *scalars])}}});"
     parameters = [*_pointers(tensors), "u32* counters", *(f"u32 {name}" for name in scalars)]
     return Source(
-        _text(form, parameters, body),
+        _text(form, parameters, body, "grouped_cache.cuh", "grouped.cuh"),
         divisors[0] * parts,
         tuple(tensors.values()),
         tuple((value, 32) for value in scalars.values()),
@@ -209,7 +210,7 @@ def _pointers(tensors: Mapping[str, int]) -> list[str]:
     return [f"{'const ' * (n in _READ)}{_OTHER_TYPES.get(n, 'T')}* {n}" for n in tensors]
 
 
-def _text(form: Form, parameters: Sequence[str], body: str) -> str:
+def _text(form: Form, parameters: Sequence[str], body: str, *headers: str) -> str:
     query_epsilon, key_epsilon = form.epsilons or (0, 0)
     plain = "heads kv_heads head_size rotary window rows tile shared_bytes share_bytes"
     counts = {
@@ -230,7 +231,8 @@ def _text(form: Form, parameters: Sequence[str], body: str) -> str:
         "struct Form {",
         *(f"  static constexpr {member};" for member in members),
         "};",
-        prelude("grouped.cuh", "u32", BLOCK_THREADS),
+        prelude("grouped_tokens.cuh", "u32", BLOCK_THREADS),
+        *((files(__package__) / header).read_text() for header in headers),
         f'extern "C" __global__ void {bounds} {ENTRY}({", ".join(parameters)}) {{',
         f"  {body}",
         "}\n",
