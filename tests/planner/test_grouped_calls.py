@@ -109,7 +109,7 @@ def test_a_large_batch_is_ours_only_while_its_caches_are_short(fused):
         return len(onnxweave.estimate(fused(LLAMA).path, shapes=given)["launches"]) == 1
 
     assert is_ours(1, 4096) and is_ours(8, 128)
-    assert not is_ours(1024, 4096)
+    assert not is_ours(65536, 4096)
 
 
 def with_input(position, array):

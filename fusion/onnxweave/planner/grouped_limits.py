@@ -20,7 +20,7 @@ from onnxweave.forecast.operators import operation_times
 from onnxweave.kernels.matrix.grouped import MOST_QUERIES, Extents, Form, work
 from onnxweave.planner.policy import SLACK
 from onnxweave.planner.times import MARGIN
-from onnxweave.sizes import Size, equal, less, maximum
+from onnxweave.sizes import Size, equal, less, maximum, select
 
 _POWERS = [2**power for power in range(17)]
 _SHORT = 128  # A shorter cache takes about as long.
@@ -37,14 +37,14 @@ class Limits:
 
     batch: int
     keys: int  # Of the whole batch.
-    queries: int
+    several: int  # The total length up to which it takes more than one query.
     copies: bool  # Whether every token is ours if the cache grows, and so must be copied.
 
     def hold_for(self, at: Extents) -> Size:
         is_copied = less(at.past_rows, at.present_rows) * int(self.copies)
-        is_token = equal(at.queries, 1) * maximum(less(at.batch, self.batch + 1), is_copied)
         is_short = less(_keys(at.batch, at.total), self.keys + 1)
-        return maximum(is_token, is_short * less(at.queries, self.queries + 1))
+        of_token = maximum(maximum(less(at.batch, self.batch + 1), is_copied), is_short)
+        return select(equal(at.queries, 1), of_token, less(at.total, self.several + 1))
 
 
 def winning_limits(
@@ -98,15 +98,14 @@ def _limits(race: _Race, typical: tuple[Extents, ...]) -> Limits:
 
     sizes = sorted((n * max(length, _SHORT), n, length) for n in _POWERS for length in _LENGTHS)
     keys = next((keys // 2 for keys, n, length in sizes if not wins(n, 1, length)), sizes[-1][0])
-    several = itertools.takewhile(
-        lambda queries: all(wins(1, queries, n) for n in _LENGTHS if queries < n <= keys),
-        range(2, MOST_QUERIES + 1),
-    )
+    few = range(2, MOST_QUERIES + 1)
+    lengths = (length for length in _LENGTHS if length > MOST_QUERIES)
+    several = itertools.takewhile(lambda length: all(wins(1, n, length) for n in few), lengths)
     batches = sorted({*_POWERS, *(at.batch for at in tokens if isinstance(at.batch, int))})
     batch = max(itertools.takewhile(wins_at_any_length, batches), default=0)
     growing = [Extents(n, 1, rows, rows - 1, rows, rows) for _, n, rows in sizes]
     copies = race.gain(*growing) >= MARGIN and race.never_loses(growing)
-    return Limits(batch, keys, max(several, default=1), copies)
+    return Limits(batch, keys, max(several, default=0), copies)
 
 
 def _keys(batch: Size, length: Size) -> Size:

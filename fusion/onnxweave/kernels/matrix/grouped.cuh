@@ -2,7 +2,7 @@
 //
 // A unit is one head of K and V in one sequence, with up to `Form::rows` of the queries' heads that
 // share it. Its keys are cut into parts, one for each block, and the last block to finish joins
-// them. Parts and their tiles count back from the newest key, so the new keys are in the first tile.
+// them. Parts and tiles count back from the newest key, so all new keys are in the first tile.
 
 // ---- One tile ----
 
