@@ -20,6 +20,7 @@ from onnxweave.analysis.facts import Facts
 from onnxweave.forecast.rows import LONGEST_OF_A_WARP
 from onnxweave.kernels.loops import Rows
 from onnxweave.kernels.operators.reductions import Softmax
+from onnxweave.kernels.variants import Variant
 from onnxweave.planner.regions import Site
 from onnxweave.planner.times import products_of, variant_taken
 from onnxweave.sizes import Expr, Size
@@ -110,17 +111,22 @@ def within(site: Site, ranges: Ranges) -> Size:
 
 
 def near_typical(site: Site) -> Site:
-    """With only the variants for sizes like the typical ones. Another branch does the rest."""
+    """With only the variants for sizes like the typical ones, or a small batch in place of one
+    row. Another branch does the rest."""
     changes: Sequence[Callable[[int], int]] = (int, lambda n: n + 1, lambda n: n + -n % _VECTOR)
     typical = site.region.typical
     near = [
         sizes.Evaluator({s: change(n) if n > 1 else n for s, n in typical.items()})
         for change in changes
     ]
-    launches = [
-        [v for v in variants if any(variant_taken(variants, size) is v for size in near)]
-        for variants in site.launches
-    ]
+    rows = {symbol for one in products_of(site) for symbol in sizes.symbols_in(one.problem.rows)}
+    batch = sizes.Evaluator({s: 2 if n == 1 and s in rows else n for s, n in typical.items()})
+
+    def is_kept(variant: Variant, among: Sequence[Variant]) -> bool:
+        is_batch_form = variant.alignment > 1 and variant_taken(among, batch) is variant
+        return is_batch_form or any(variant_taken(among, size) is variant for size in near)
+
+    launches = [[v for v in variants if is_kept(v, variants)] for variants in site.launches]
     return replace(site, launches=launches)
 
 

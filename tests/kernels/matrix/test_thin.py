@@ -90,6 +90,21 @@ def test_norm_gate_and_up_are_one_kernel_for_any_rows(depth, form):
     assert [part.partner is not None for part in kernels.site.region.parts] == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("depth", "form"),
+    [(1160, {}), (2080, {"bits": 4}), (272, {"bits": 8, "zero": "packed", "kind": "bfloat16"})],
+)
+def test_a_small_batch_reads_the_weights_once_on_tensor_cores(depth, form):
+    kernels = gated(40, depth, **form).check(M=3)
+    (kernel, *arguments), _ = kernels.calls(kernels.feeds({"M": 8}))[0]
+    assert "mma.sync" in kernel.ptx and kernel.grid[0] <= 40 / 8
+    assert assemble(kernel.ptx, "sm_80").resources[kernel.entry].spill_bytes == 0
+    staging = [
+        line for line in count_traffic(kernel, *arguments, blocks=1).lines if not line.stores
+    ]
+    assert all(line.used == line.needed for line in staging if line.space == "shared")
+
+
 def test_the_general_kernel_takes_a_gate_too():
     gated(10, 48, bits=4).check(general=True)
 

@@ -26,7 +26,7 @@ def schedule_product(
     nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int], may_be_thin: bool
 ) -> Scheduled:
     if turned := thin_form(nest, at_typical, may_be_thin):
-        return schedule_thin(turned, emitter, at_typical)
+        return schedule_thin(turned, emitter, at_typical, may_be_thin)
     return _tiled(nest, emitter, at_typical)
 
 

@@ -44,11 +44,11 @@ INLINE Fragment load_fragment(P panel, u32 outer, u32 k) {
                : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[half]),   \
                  "r"(b.at[half + 2]))
 
-// Adds a 16 x 16 result to four sums in each of the thread's two rows.
-template <typename T>
+// Adds a 16 x 16 result to four sums in each of the thread's two rows, or its left half to two.
+template <typename T, int Halves = 2>
 INLINE void mma(float* upper, float* lower, Fragment a, Fragment b) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half, upper += 2, lower += 2) {
+  for (int half = 0; half < Halves; ++half, upper += 2, lower += 2) {
     if constexpr (is_same<T, f16>) MMA("m16n8k16", "f16");
     else if constexpr (is_same<T, bf16>) MMA("m16n8k16", "bf16");
     else MMA("m16n8k8", "tf32");

@@ -43,6 +43,7 @@ _SHORTEST_CHUNK = 256
 _SECTOR_BYTES = 32
 _LINE_BYTES = 128
 _THIN_COLUMNS = (128, 64, 32, 16, 8, 4, 2, 1)
+_MOST_SCALAR_ROWS = 2
 _TIE = 1.01
 _THIN_BLOCKS = 4  # That a multiprocessor has room for.
 _IN_FLIGHT = 8  # Vectors of a thread of the thin kernel.
@@ -93,7 +94,8 @@ def thin_choices(
 ) -> dict[ThinTile, Work]:
     """The best is first. Of those that tie, that is the one with the most to hide its waits."""
     rows, depth = (max(evaluate(size, {}), 1) for size in (problem.rows, problem.depth))
-    tiles = _thin_tiles(min(rows, THIN), depth, streams)
+    uses_mma = streams.suits_mma and rows > _MOST_SCALAR_ROWS
+    tiles = _mma_tiles(depth, streams) if uses_mma else _thin_tiles(min(rows, THIN), depth, streams)
     works = {tile: thin_work(problem, tile, streams, code) for tile in tiles}
     times = {tile: microseconds(work, gpu) for tile, work in works.items()}
 
@@ -120,13 +122,30 @@ def _thin_tiles(rows: int, depth: int, streams: Streams) -> Iterator[ThinTile]:
             fits &= slices < 2 * vectors or is_widest
         else:
             fits = max(wide, _SECTOR_BYTES // streams.item) <= columns <= 32 * wide
-        if fits and (stride := slices * deep) <= room:
-            is_crowded = rows * wide > 8 or streams.is_quantised  # With sums, or with scales.
-            held = _IN_FLIGHT // (each * streams.count) // (2 if is_crowded else 1)
-            rounds = -(-depth // (stride * min(held, room // stride)))
-            ahead = -(-depth // (stride * rounds))
-            chunk = min(rounds, room // (ahead * stride)) * ahead * stride
-            yield ThinTile(rows, columns, each, ahead, chunk, slices)
+        if fits and slices * deep <= room:
+            yield _thin_tile(rows, columns, each, slices, depth, streams)
+
+
+def _mma_tiles(depth: int, streams: Streams) -> Iterator[ThinTile]:
+    """A warp has eight columns of each of two streams, and four threads to a column."""
+    each, room = 2 // streams.count, _STAGED_BYTES // (THIN * streams.item)
+    for slices in (4, 8, 16, 32):
+        if _LINE_BYTES // streams.item <= slices * streams.width <= room:
+            tile = _thin_tile(THIN, each * BLOCK_THREADS // slices, each, slices, depth, streams)
+            yield replace(tile, uses_mma=True)
+
+
+def _thin_tile(
+    rows: int, columns: int, each: int, slices: int, depth: int, streams: Streams
+) -> ThinTile:
+    """With as much in flight as registers allow, in rounds of one size."""
+    (wide, deep), room = streams.vector, _STAGED_BYTES // (rows * streams.item)
+    is_crowded = rows * wide > 8 or streams.is_quantised  # With sums, or with scales.
+    held, stride = _IN_FLIGHT // (each * streams.count) // (2 if is_crowded else 1), slices * deep
+    rounds = -(-depth // (stride * min(held, room // stride)))
+    ahead = -(-depth // (stride * rounds))
+    chunk = min(rounds, room // (ahead * stride)) * ahead * stride
+    return ThinTile(rows, columns, each, ahead, chunk, slices, uses_mma=False)
 
 
 def attention_tiles(

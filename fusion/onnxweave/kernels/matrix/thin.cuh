@@ -65,6 +65,7 @@ struct Held<Pack<T, N>> {
     memcpy(elements, words + n / in_word, 4);
     return float(elements[n % in_word]);
   }
+  INLINE u32 pair(int n) const { return words[n / 2]; }
 };
 
 template <typename T, int N>
@@ -82,23 +83,32 @@ struct Held<Codes<Bits, N, Scale, Zero>> {
   Codes<Bits, N, Scale, Zero> item;
   INLINE void take(Codes<Bits, N, Scale, Zero> codes) { item = codes; }
   INLINE float at(int n) const { return item.at(n); }
+  INLINE u32 pair(int n) const {
+    return pair_of<Scale>(at(n) * float(item.scale), at(n + 1) * float(item.scale));
+  }
 };
 
 // A chunk of the left operand. A thread reads `Deep` neighbours, in pieces of up to 16 bytes,
 // which are permuted so that the same piece of neighbouring threads lies in other banks.
-template <typename T, int Rows, int Chunk, int Deep>
+template <typename T, int Rows, int Chunk, int Deep, bool UsesMma>
 struct Staged {
   static constexpr int most = 16 / sizeof(T), piece = Deep < most ? Deep : most;
+  static constexpr int odd_row = !UsesMma ? 0 : Deep == piece ? 4 : Deep / piece / 2;
   T elements[Rows][Chunk];
 
-  INLINE T* at(u32 row, u32 k) { return elements[row] + (k ^ k / (8 * most) % (Deep / piece) * most); }
+  INLINE T* at(u32 row, u32 k) {
+    return elements[row] + (k ^ (k / (8 * most) % (Deep / piece) ^ row % 2 * odd_row) * most);
+  }
 };
 
 // A thread has `Each` columns, which share what it reads of the left operand, and asks for `Ahead`
 // vectors of each at once. Every loader is the right operand of a product of its own, and `finish`
 // gets all their sums. `stage(first, staged)` stores the left operand from that depth on.
+//
+// With `UsesMma`, a thread's two streams are its rows of an mma's left operand, and the block's
+// eight rows are the columns of the right one. A sum does not mind the order of its depth.
 template <typename T, int Rows, int Columns, int Each, int Ahead, int Chunk, bool AlongDepth,
-          typename Stage, typename Finish, typename Loader, typename... Others>
+          bool UsesMma, typename Stage, typename Finish, typename Loader, typename... Others>
 INLINE void multiply_thin(Index top, Index left, Index depth, const Stage& stage,
                           const Finish& finish, const Loader& loader, const Others&... others) {
   using Vector = Held<decltype(loader(0, 0))>;
@@ -106,14 +116,20 @@ INLINE void multiply_thin(Index top, Index left, Index depth, const Stage& stage
   constexpr int wide = AlongDepth ? 1 : Vector::width, deep = Vector::width / wide;
   constexpr int across = Columns / (Each * wide), slices = block_threads / across;
   constexpr int stride = slices * deep, span = Ahead * stride;
-  constexpr int parts = AlongDepth ? (slices + 31) / 32 : block_threads / 32;
-  using Left = Staged<T, Rows, Chunk, deep>;
-  static_assert(Rows * Columns <= block_threads && Chunk % span == 0);
+  constexpr int team = UsesMma ? 4 : AlongDepth && slices < 32 ? slices : 32;  // Of one warp.
+  constexpr int parts = (AlongDepth ? slices : block_threads) / team;
+  using Left = Staged<T, Rows, Chunk, deep, UsesMma>;
+  static_assert(Chunk % span == 0 && (!UsesMma || (Rows == 8 && streams == 2)));
   __shared__ __align__(16) Left staged;
   __shared__ float partial[parts][products][Rows * Columns];
 
-  const u32 slice = AlongDepth ? threadIdx.x % slices : threadIdx.x / across;
-  const u32 column = (AlongDepth ? threadIdx.x / slices : threadIdx.x % across) * wide;
+  const u32 warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4;
+  const u32 slice = UsesMma      ? warp % parts * 4 + threadIdx.x % 4
+                    : AlongDepth ? threadIdx.x % slices
+                                 : threadIdx.x / across;
+  const u32 column = UsesMma      ? warp / parts * 8 + quad
+                     : AlongDepth ? threadIdx.x / slices
+                                  : threadIdx.x % across * wide;
   Vector held[Ahead][streams];
   float sums[streams][Rows][wide] = {};
 
@@ -155,6 +171,23 @@ INLINE void multiply_thin(Index top, Index left, Index depth, const Stage& stage
       }
     }
   };
+  const auto accumulate_by_mma = [&](const Vector (&vectors)[streams], u32 k, bool is_inside) LAMBDA {
+    if constexpr (UsesMma) {
+#pragma unroll
+      for (int start = 0; start < deep; start += 8) {
+        Pack<u32, 4> rows{};
+        if (is_inside) rows = get<4>(reinterpret_cast<const u32*>(staged.at(quad, k + start)));
+#pragma unroll
+        for (int n = 0; n < 8; n += 4) {
+          const Vector &upper = vectors[0], &lower = vectors[1];
+          const int at = start + n;
+          mma<T, 1>(sums[0][0], sums[1][0],
+                    {{upper.pair(at), lower.pair(at), upper.pair(at + 2), lower.pair(at + 2)}},
+                    {{rows.at[n / 2], 0, rows.at[n / 2 + 1]}});
+        }
+      }
+    }
+  };
 
   if (depth) ask(0);
 #pragma unroll 1
@@ -167,35 +200,38 @@ INLINE void multiply_thin(Index top, Index left, Index depth, const Stage& stage
 #pragma unroll
       for (int step = 0; step < Ahead; ++step) {
         const u32 k = first + step * stride + slice * deep;
-        if (start + k < depth) accumulate(held[step], k);
+        if constexpr (UsesMma) accumulate_by_mma(held[step], k, start + k < depth);
+        else if (start + k < depth) accumulate(held[step], k);
       }
       if (start + first + span < depth) ask(start + first + span);
     }
   }
 
-  constexpr int nearest = AlongDepth ? 1 : across, team = AlongDepth && slices < 32 ? slices : 32;
-  const u32 part = (AlongDepth ? slice : threadIdx.x) / 32;
+  constexpr int nearest = UsesMma ? team : AlongDepth ? 1 : across;
+  const u32 part = (AlongDepth ? slice : threadIdx.x) / team;
+  const u32 first_row = UsesMma ? threadIdx.x % 4 * 2 : 0;
 #pragma unroll
   for (int stream = 0; stream < streams; ++stream) {
 #pragma unroll
-    for (int n = 0; n < Rows * wide; ++n) {
+    for (int n = 0; n < (UsesMma ? 2 : Rows * wide); ++n) {
       float sum = sums[stream][n / wide][n % wide];
 #pragma unroll
       for (int distance = nearest; distance < team; distance *= 2) {
         sum += __shfl_xor_sync(0xffffffff, sum, distance);
       }
-      const u32 place = n / wide * Columns + stream / products * across + column + n % wide;
-      if (threadIdx.x % team < nearest) partial[part][stream % products][place] = sum;
+      const u32 place = (first_row + n / wide) * Columns + stream / products * across + column;
+      if (threadIdx.x % team < nearest) partial[part][stream % products][place + n % wide] = sum;
     }
   }
   __syncthreads();
-  if (threadIdx.x < Rows * Columns) {
+#pragma unroll 1
+  for (u32 place = threadIdx.x; place < Rows * Columns; place += block_threads) {
     float totals[products];
 #pragma unroll
     for (int n = 0; n < products * parts; ++n) {
-      const float share = partial[n / products][n % products][threadIdx.x];
+      const float share = partial[n / products][n % products][place];
       totals[n % products] = n < products ? share : totals[n % products] + share;
     }
-    finish(top + threadIdx.x / Columns, left + threadIdx.x % Columns, totals);
+    finish(top + place / Columns, left + place % Columns, totals);
   }
 }

@@ -66,6 +66,7 @@ class Streams:
     width: int  # Elements in a vector.
     along_depth: bool
     count: int = 1
+    suits_mma: bool = False
 
     @classmethod
     def plain(cls, item: int, along_depth: bool) -> Streams:
@@ -91,6 +92,7 @@ class ThinTile:
     ahead: int
     chunk: int
     slices: int
+    uses_mma: bool
 
 
 @dataclass(frozen=True)

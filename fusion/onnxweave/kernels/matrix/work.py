@@ -117,32 +117,33 @@ def thin_work(problem: Problem, tile: ThinTile, streams: Streams, code: Code) ->
 
     row_bits = columns * streams.bits + (columns * 8 * item // deep if streams.is_quantised else 0)
     row_bits = row_bits if streams.along_depth else max(row_bits, 8 * _REQUEST_BYTES)
-    fetched = streams.count * depth * row_bits // 8 + rows * (
-        depth * code.left_bytes + columns * item
-    )
+    fetched = streams.count * depth * row_bits // 8
+    fetched += rows * (depth * code.left_bytes + columns * item)
     # A warp issues a step whether or not all its threads have a vector.
     issued_depth = ceil_div(depth, min(tile.slices, 32) * deep) * min(tile.slices, 32) * deep
+    readers, sums = columns // (tile.each * wide), 2 if tile.uses_mma else rows * wide
     # A code takes one subtraction. Its mask goes to the integer pipe, beside the floats.
-    unpacking = 1 if streams.is_quantised else code.right + (item == 2)
-    each = columns * streams.count * (rows + unpacking) + rows * (item == 2) * columns // (
-        tile.each * wide
-    )
-    joining = BLOCK_THREADS * 10 * own * rows * wide + max(rows * columns, 32) * code.finish
+    if tile.uses_mma:
+        each = columns * streams.count * (1 + 10 * streams.is_quantised) // 4
+    else:
+        unpacking = 1 if streams.is_quantised else code.right + (item == 2)
+        each = columns * streams.count * (rows + unpacking) + rows * (item == 2) * readers
+    joining = BLOCK_THREADS * 10 * own * sums + max(rows * columns, 32) * code.finish
     vector_registers = max(streams.width * streams.bits // 32, 1) + 8 * streams.is_quantised
     return Work(
         Unit.FP32,
         blocks,
         BLOCK_THREADS,
         code.bytes,
-        streams.count * problem.operations,
+        0 if tile.uses_mma else streams.count * problem.operations,  # Tensor cores idle.
         round_trips=lead + maximum(ceil_div(steps, tile.ahead), 1) - 1,
         traffic=blocks * fetched,
-        registers=32 + own * (tile.ahead * vector_registers + rows * wide),
+        registers=32 + own * (tile.ahead * vector_registers + sums),
         shared_bytes=rows * (tile.chunk * item + 32 * streams.count * columns),
         weights=code.weights,
         lead_trips=lead,
         issued=2 * blocks * (issued_depth * each + depth * rows * code.left + joining),
-        shared_traffic=blocks * depth * rows * item * (1 + columns // (tile.each * wide)),
+        shared_traffic=blocks * depth * item * (rows + readers * (1 if tile.uses_mma else rows)),
     )
 
 
