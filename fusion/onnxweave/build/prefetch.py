@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from onnxweave import sizes
 from onnxweave.analysis.case import Case
+from onnxweave.analysis.contrib_shapes import TOTAL_LENGTH
+from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.weights import is_weight
 from onnxweave.build.sharing import Weaving
 from onnxweave.cost.gpus import Target
@@ -27,9 +29,17 @@ from onnxweave.weaver import Member
 from onnxweave.weaver.prefetch import prefetch_arguments, with_prefetch
 
 _FEW_ROWS = 8
+_HEADROOM = 2  # Times the bytes of the largest typical size at which it pays.
 _MOST_BUFFERS = 12
 _PARTS = 8  # The shares of the weights that are tried.
 _LEAST_GAIN_US = 0.1  # It costs a further kernel in the file, and in verification.
+
+
+class _Length(NamedTuple):
+    """An attention cache's true length, which only the GPU knows: a CUDA graph has the longest."""
+
+    input: int  # Of the call. It holds the last position.
+    total: Size  # What the shapes say.
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Prefetch:
     sizes: Mapping[ir.Value, int]  # How many of each weight's first bytes.
     condition: Size
     work: Work
+    limit: tuple[Pointer, Scalar] | None  # It is skipped unless that length is below this.
 
 
 class _Kernel(NamedTuple):
@@ -45,6 +56,8 @@ class _Kernel(NamedTuple):
 
     works: tuple[Any, ...]
     strategy: str
+    results: int  # The elements of the call's first output.
+    length: int | None
 
 
 class _Pair(NamedTuple):
@@ -69,10 +82,10 @@ def prefetches(plans: Sequence[tuple[Call, LaunchPlan]], weaving: Weaving) -> di
             # The last of equal layers decides for all: it has had its own weights prefetched.
             choices[pair] = choice = _choose(pair, arrived.get(first[0].name, 0), weaving.targets)
             arrived[second[0].name] = choice.size if choice else 0
-            found.append((first[0].name, launch, weights, pair))
+            found.append((first, launch, weights, pair))
     return {
-        name: _prefetch(launch, weights, choice, weaving.targets[0])
-        for name, launch, weights, pair in found
+        call.name: _prefetch(call, plan, launch, weights, choice, weaving)
+        for (call, plan), launch, weights, pair in found
         if (choice := choices[pair])
     }
 
@@ -89,12 +102,14 @@ def with_variant(
     for number, size in enumerate(prefetch.sizes.values(), len(plan.inputs)):
         arguments.append(Pointer("input", number))
         arguments += (Scalar(value, 32) for value in prefetch_arguments(size, blocks))
+    arguments += prefetch.limit or ()
     new = replace(
         old, condition=old.condition * prefetch.condition, work=(*old.work, prefetch.work)
     )
     if ptx:
         host = Member(ptx, old.entry, old.grid, old.block, old.shared_bytes)
-        fused = with_prefetch(host, len(tensors), blocks, f"{old.entry}_prefetching", arch)
+        entry = f"{old.entry}_prefetching"
+        fused = with_prefetch(host, len(tensors), blocks, entry, arch, bool(prefetch.limit))
         arguments += (Scalar(value, 32) for value in fused.extra_arguments)
         shape = {name: getattr(fused, name) for name in ("entry", "grid", "block", "shared_bytes")}
         new, ptx = replace(new, arguments=tuple(arguments), **shape), fused.ptx
@@ -168,11 +183,26 @@ def _launches(
     steps = steps_taken(plan, size, weaving.targets[0])
     if any(isinstance(step, Invoke) for step in steps):
         return []
+    length = _length_of(call, weaving.facts)
+    extent = size(_results(plan)), length and size(length.total)
     return [
-        (step, _Kernel(tuple(work.map_sizes(size) for work in step.work), step.strategy))
+        (step, _Kernel(tuple(work.map_sizes(size) for work in step.work), step.strategy, *extent))
         for step in steps
         if isinstance(step, Launch) and all(map(size, step.grid))
     ]
+
+
+def _results(plan: LaunchPlan) -> Size:
+    return sizes.product(plan.outputs[0].shape)
+
+
+def _length_of(call: Call, facts: Facts) -> _Length | None:
+    node = call.nodes[-1]
+    if node.op_type != "GroupQueryAttention":
+        return None
+    total = facts.length(node.inputs[TOTAL_LENGTH])
+    assert total is not None, "else it would have stayed with ORT"
+    return _Length(call.inputs.index(node.inputs[TOTAL_LENGTH - 1]), call.bind(total))
 
 
 @functools.lru_cache(256)
@@ -180,7 +210,7 @@ def _choose(pair: _Pair, arrived: int, targets: tuple[Target, ...]) -> _Choice |
     """What gains most at the first size, on average, and loses on no target."""
 
     def gain(size: int, host: _Kernel, reader: _Kernel) -> float:
-        fetch = prefetch_work(size, max(work.threads for work in host.works), targets[0])
+        fetch = _work(size, host, targets[0])
         each = [
             time_in_turn(host.works, gpu, host.strategy, arrived).microseconds
             - time_in_turn((*host.works, fetch), gpu, host.strategy, arrived).microseconds
@@ -199,18 +229,30 @@ def _choose(pair: _Pair, arrived: int, targets: tuple[Target, ...]) -> _Choice |
     return _Choice(size, max(paying, key=lambda host: sum(work.bytes for work in host.works)))
 
 
+def _work(size: int, host: _Kernel, gpu: Target) -> Work:
+    threads = max(work.threads for work in host.works)
+    return prefetch_work(size, threads, gpu, reads_length=host.length is not None)
+
+
 def _prefetch(
-    launch: Launch, weights: Mapping[ir.Value, int], choice: _Choice, gpu: Target
+    call: Call,
+    plan: LaunchPlan,
+    launch: Launch,
+    weights: Mapping[ir.Value, int],
+    choice: _Choice,
+    weaving: Weaving,
 ) -> Prefetch:
     """A launch with far more to do than at the typical sizes has no time to spare."""
-    total, typical = sum(weights.values()), choice.largest.works
-    shares = {value: size * choice.size // total for value, size in weights.items()}
-    condition = sizes.product(
-        sizes.less(
-            sum(getattr(work, need) for work in launch.work),
-            times * sum(getattr(work, need) for work in typical) + 1,
-        )
-        for need, times in (("bytes", 2), ("operations", _FEW_ROWS))
-    )
-    threads = max(work.threads for work in typical)
-    return Prefetch(launch, shares, condition, prefetch_work(sum(shares.values()), threads, gpu))
+    total, typical = sum(weights.values()), choice.largest
+    shares = {value: -(-size * choice.size // total) for value, size in weights.items()}
+    work = _work(sum(shares.values()), typical, weaving.targets[0])
+    has_few_rows = sizes.less(_results(plan), _FEW_ROWS * typical.results + 1)
+    if not ((length := _length_of(call, weaving.facts)) and typical.length):
+        moved, usual = (sum(w.bytes for w in works) for works in (launch.work, typical.works))
+        condition = has_few_rows * sizes.less(moved, _HEADROOM * usual + 1)
+        return Prefetch(launch, shares, condition, work, None)
+    longest = _HEADROOM * typical.length * typical.results // sizes.maximum(_results(plan), 1)
+    longest = sizes.minimum(longest, 2**31 - 1)
+    work = replace(work, bytes=work.bytes * sizes.less(length.total, longest + 1))
+    limit = Pointer("input", length.input), Scalar(longest, 32)
+    return Prefetch(launch, shares, has_few_rows, work, limit)

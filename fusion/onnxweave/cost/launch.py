@@ -126,7 +126,7 @@ def _waiting(work: Any, trips: float, miss: float, gpu: Target) -> float:
 def _block(work: Any, miss: float, gpu: Target) -> _Blocks:
     """With the needs of its average block."""
     cycles, traffic = gpu.gigahertz * 1e3, max(work.traffic, work.bytes)
-    streamed = work.weights * gpu.cold_share(work.weights) / _streaming_share(gpu)
+    streamed = work.weights * gpu.cold_share(work.weights) / streaming_share(gpu)
     from_dram = streamed + (work.bytes - work.weights) * miss / gpu.reach.memory
     memory = max(from_dram / gpu.bandwidth, traffic / gpu.l2_bandwidth / gpu.reach.memory) / 1e3
 
@@ -142,7 +142,7 @@ def _block(work: Any, miss: float, gpu: Target) -> _Blocks:
 
 
 @functools.cache
-def _streaming_share(gpu: Target) -> float:
+def streaming_share(gpu: Target) -> float:
     """Of DRAM's bandwidth, for weights, which are only read: what cuBLAS is measured to get."""
     fits, l2 = fits_for(gpu), gpu.l2_bandwidth / gpu.bandwidth
     return max(min(fit.dram, fit.l2 * l2) for fit in (fits.product, fits.vector))

@@ -24,14 +24,20 @@ extern "C" __global__ void __maxnreg__(32) prefetch(%s) { %s }
 """
 
 
-def with_prefetch(host: Member, buffers: int, blocks: int, entry: str, arch: str | None) -> Fused:
+def with_prefetch(
+    host: Member, buffers: int, blocks: int, entry: str, arch: str | None, is_limited: bool = False
+) -> Fused:
     """`blocks` more blocks do it. Being the last to start, they queue behind the host's loads.
 
-    After the host's arguments, it takes each buffer's address and `prefetch_arguments`.
+    After the host's arguments, it takes each buffer's address and `prefetch_arguments`. If it
+    `is_limited`, the address of an int32 and a limit follow, and it prefetches only below that.
     """
-    parameters = (f"const char* p{n}, unsigned size{n}, unsigned share{n}" for n in range(buffers))
-    calls = (f"fetch(p{n}, size{n}, share{n});" for n in range(buffers))
-    ptx = compile_ptx(_SOURCE % (", ".join(parameters), " ".join(calls)))
+    parameters = [f"const char* p{n}, unsigned size{n}, unsigned share{n}" for n in range(buffers)]
+    lines = [f"fetch(p{n}, size{n}, share{n});" for n in range(buffers)]
+    if is_limited:
+        parameters.append("const int* length, int limit")
+        lines.insert(0, "if (*length >= limit) return;")
+    ptx = compile_ptx(_SOURCE % (", ".join(parameters), " ".join(lines)))
     member = Member(ptx, "prefetch", (blocks, 1, 1), (sizes.product(host.block), 1, 1))
     return fuse([host, member], "partition", entry, arch)
 
