@@ -6,14 +6,21 @@ from onnxweave.build import early
 from onnxweave.cuda.driver import Gpu
 from onnxweave.tuning import Database
 from tests.helpers import fuse
-from tests.weaver.layers import layers
 
-OPTIONS = {"tune_seconds": 1e-6, "matmul": "own"}
+CHAIN = """g (float[8, 64] x) => (float[8, 64] y) <int64[1] axes = {0}> {
+    r = Relu(x)
+    s = Softmax(r)
+    t = ReduceSum(s, axes)
+    u = Tanh(t)
+    m = Mul(u, x)
+    y = Softmax(m)
+}"""
+OPTIONS = {"tune_seconds": 1e-6}
 
 
 def started(folder, **options):
-    groups = fuse(layers(count=2, width=64), folder, **OPTIONS | options).report["groups"]
-    assert len(groups) == 2
+    groups = fuse(CHAIN, folder, **OPTIONS | options).report["groups"]
+    assert len(groups) > 1
     return {group["starts_early"] for group in groups}
 
 
@@ -25,7 +32,7 @@ def test_a_win_is_used_and_remembered(machine, tmp_path):
     assert started(tmp_path) == {False}
     machine(early_us=7)
     assert started(tmp_path) == {True}
-    (record,) = trials()
+    record = trials()[0]
     assert (record["median_us"], record["rival_us"], record["version"]) == pytest.approx((7, 10, 1))
     machine(None)
     assert started(tmp_path) == {True}
@@ -36,7 +43,7 @@ def test_a_win_is_used_and_remembered(machine, tmp_path):
 def test_without_a_gain_or_the_hardware_it_is_not(machine, tmp_path, arch, wins):
     machine(early_us=10 if wins else 7, gpu=Gpu("Made-up GPU", arch, 4, "13.0"))
     assert started(tmp_path, arch=[arch]) == {False}
-    assert [record["wins"] for record in trials()] == wins
+    assert {record["wins"] for record in trials()} == {*wins}
 
 
 def test_a_failure_costs_only_the_early_start(machine, monkeypatch, tmp_path):

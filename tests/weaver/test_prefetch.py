@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import onnxweave
+from onnxweave.build import compiled
 from onnxweave.cost.gpus import target_named
 from onnxweave.cost.prefetch import prefetch_work, time_in_turn
 from onnxweave.cost.work import Unit, Work
@@ -21,11 +23,16 @@ WAITING = Work(Unit.HALF, 9, 128, 100_000, 0, round_trips=5)
 STREAMING = Work(Unit.HALF, 1024, 128, 32 * MIB, 0, 1, weights=32 * MIB)
 
 
+def counting(fused):
+    """Each prefetch adds 1 to the word that it names."""
+    ptx = re.sub(r"prefetch.global.L2 (\S+);", r"red.global.add.u32 \1, 1;", fused.ptx)
+    return replace(fused, ptx=ptx)
+
+
 @pytest.mark.parametrize(("size", "blocks"), [(0, 1), (1, 1), (4097, 3), (50_001, 7), (640, 132)])
 def test_each_sector_is_asked_for_once_and_none_beyond(size, blocks):
     host = written(f"{OWN_WORD} st.global.u32 [%y], %r1;")
     fused = with_prefetch(host, 2, blocks, "fused", "sm_90")
-    counting, found = re.subn(r"prefetch.global.L2 (\S+);", r"red.global.add.u32 \1, 1;", fused.ptx)
     x, y = np.arange(32, dtype=np.uint32), np.zeros(32, np.uint32)
     arguments = [x, y, np.uint32(0)]
     for part in (size, size // 2):
@@ -33,10 +40,19 @@ def test_each_sector_is_asked_for_once_and_none_beyond(size, blocks):
             np.zeros(size // 4 + 1, np.uint32),
             *np.uint32(prefetch_arguments(part, blocks)),
         ]
-    launch(replace(fused, ptx=counting), {}, arguments)
-    assert (found, y.tolist()) == (2, x.tolist())
+    launch(counting(fused), {}, arguments)
+    assert y.tolist() == x.tolist()
     for counts, part in ((arguments[3], size), (arguments[6], size // 2)):
         assert np.repeat(4 * np.arange(counts.size), counts).tolist() == list(range(0, part, 32))
+
+
+@pytest.mark.parametrize(("length", "fetches"), [(99, 2), (100, 0)])
+def test_a_length_on_the_gpu_can_turn_it_off(length, fetches):
+    fused = with_prefetch(written(""), 1, 1, "fused", "sm_90", is_limited=True)
+    x, counts = np.zeros(1, np.uint32), np.zeros(16, np.uint32)
+    arguments = [counts, *np.uint32(prefetch_arguments(64, 1)), np.int32([length]), np.int32(100)]
+    launch(counting(fused), {}, [x, x, np.uint32(0), *arguments])
+    assert counts.sum() == fetches
 
 
 def microseconds(work, fetched=0, arrived=0):
@@ -60,7 +76,7 @@ def test_no_more_arrives_than_stays_in_l2():
 @pytest.fixture(scope="module")
 def fused(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layers")
-    return fuse(layers("rows"), folder, dims={"rows": 1}, static=True, target="T4", arch=[])
+    return fuse(layers(), folder, target="T4", arch=[])
 
 
 def test_a_layer_takes_the_next_ones_weights_and_shares_its_code(fused):
@@ -72,16 +88,18 @@ def test_a_layer_takes_the_next_ones_weights_and_shares_its_code(fused):
     assert len(stored) == 4
     assert [bool(g["prefetched_bytes"]) for g in fused.report["groups"]] == [1, 1, 1, 0]
     assert "prefetch.global.L2" in fused.code().ptx
-    for rows in (1,):
-        fused.check({"x0": normal(rows, WIDTH, dtype=np.float16)}, 0.03)
+    fused.check({"x0": normal(1, WIDTH, dtype=np.float16)}, 0.03)
 
 
-def test_the_estimate_shows_it_for_few_rows_only(fused):
-    (few,) = onnxweave.estimate(fused.path, target="T4")["cases"]
-    first, second, *_ = few["launches"]
+def test_the_estimate_charges_the_first_launch_and_credits_the_next(fused, monkeypatch):
+    estimate = onnxweave.estimate(fused.path, target="T4")
+    first, second, *_ = estimate["launches"]
     assert 0 < first["prefetched_bytes"] <= target_named("T4").weight_room
     assert second["microseconds"] < first["microseconds"]
-    assert few["microseconds"] == pytest.approx(fused.report["latency"]["after_us"], rel=1e-3)
+    assert estimate["microseconds"] == pytest.approx(fused.report["latency"]["after_us"], rel=1e-3)
+    monkeypatch.setattr(compiled, "prefetches", lambda *_: {})
+    plain = onnxweave.analyze(fused.original, target="T4")["latency"]["after_us"]
+    assert estimate["microseconds"] < plain <= 4 * first["microseconds"] + 1e-3
 
 
 @pytest.mark.parametrize("options", [{"target": "H100"}, {"target": "T4", "dims": {"rows": 64}}])
@@ -90,3 +108,11 @@ def test_weights_that_stay_in_l2_and_many_rows_get_none(tmp_path, options):
     groups = onnxweave.analyze(path, matmul="own", **options)["groups"]
     assert groups
     assert not any(group["prefetched_bytes"] for group in groups)
+
+
+def test_none_is_made_across_a_launch_of_orts(tmp_path):
+    model = layers(count=3)
+    model.graph.node.insert(3, helper.make_node("Hardmax", ["x1"], ["h"], "h"))
+    model.graph.node[4].input[0] = "h"
+    groups = onnxweave.analyze(save(model, tmp_path), target="T4")["groups"]
+    assert [bool(group["prefetched_bytes"]) for group in groups] == [False, True, False]

@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -16,6 +15,7 @@ from onnxweave.analysis.case import Case
 from onnxweave.analysis.contrib_shapes import TOTAL_LENGTH
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.weights import is_weight
+from onnxweave.attention.grouped import POSITIONS
 from onnxweave.build.sharing import Weaving
 from onnxweave.cost.gpus import Target
 from onnxweave.cost.prefetch import prefetch_work, time_in_turn
@@ -33,6 +33,9 @@ _HEADROOM = 2  # Times the bytes of the largest typical size at which it pays.
 _MOST_BUFFERS = 12
 _PARTS = 8  # The shares of the weights that are tried.
 _LEAST_GAIN_US = 0.1  # It costs a further kernel in the file, and in verification.
+
+
+Planned = tuple[Call, LaunchPlan]
 
 
 class _Length(NamedTuple):
@@ -72,11 +75,11 @@ class _Choice(NamedTuple):
     largest: _Kernel  # Of the first launch, among the sizes at which it pays.
 
 
-def prefetches(plans: Sequence[tuple[Call, LaunchPlan]], weaving: Weaving) -> dict[str, Prefetch]:
+def prefetches(plans: Sequence[Planned], weaving: Weaving) -> dict[str, Prefetch]:
     """By the name of the call that does it."""
     cases = [weaving.facts.typical, *map(weaving.facts.case, weaving.other_cases)]
     found, choices, arrived = [], dict[_Pair, _Choice | None](), dict[str, int]()
-    for first, second in _neighbours(plans):
+    for first, second in _neighbours(plans, weaving.facts):
         if meeting := _meeting(first, second, cases, weaving):
             launch, weights, pair = meeting
             # The last of equal layers decides for all: it has had its own weights prefetched.
@@ -119,20 +122,24 @@ def with_variant(
     return replace(plan, inputs=(*plan.inputs, *tensors)), ptx
 
 
-def _neighbours(
-    plans: Sequence[tuple[Call, LaunchPlan]],
-) -> Iterator[tuple[tuple[Call, LaunchPlan], tuple[Call, LaunchPlan]]]:
-    """Calls that follow each other in their graph, of which the second needs the first."""
+def _neighbours(plans: Sequence[Planned], facts: Facts) -> Iterator[tuple[Planned, Planned]]:
+    """Calls of which the second needs the first, with no other launch that does between them."""
     by_node = {item[0].nodes[-1]: item for item in plans}
+    fused = {node for call, _ in plans for node in call.nodes}
     for graph in dict.fromkeys(node.graph for node in by_node):
-        for first, second in pairwise(by_node[node] for node in graph or () if node in by_node):
-            if not set(first[0].outputs).isdisjoint(second[0].inputs):
-                yield first, second
+        last, made = None, set[ir.Value | None]()
+        for node in graph or ():
+            if item := by_node.get(node):
+                if last and not made.isdisjoint(item[0].inputs):
+                    yield last, item
+                last, made = item, {*item[0].outputs}
+            elif not (node in fused or made.isdisjoint(node.inputs)):
+                last = last if node.outputs[0] in facts.on_host else None
 
 
 def _meeting(
-    first: tuple[Call, LaunchPlan],
-    second: tuple[Call, LaunchPlan],
+    first: Planned,
+    second: Planned,
     cases: Sequence[Case],
     weaving: Weaving,
 ) -> tuple[Launch, dict[ir.Value, int], _Pair] | None:
@@ -202,7 +209,7 @@ def _length_of(call: Call, facts: Facts) -> _Length | None:
         return None
     total = facts.length(node.inputs[TOTAL_LENGTH])
     assert total is not None, "else it would have stayed with ORT"
-    return _Length(call.inputs.index(node.inputs[TOTAL_LENGTH - 1]), call.bind(total))
+    return _Length(call.inputs.index(node.inputs[POSITIONS["last_positions"]]), call.bind(total))
 
 
 @functools.lru_cache(256)
@@ -244,7 +251,7 @@ def _prefetch(
 ) -> Prefetch:
     """A launch with far more to do than at the typical sizes has no time to spare."""
     total, typical = sum(weights.values()), choice.largest
-    shares = {value: -(-size * choice.size // total) for value, size in weights.items()}
+    shares = {value: size * choice.size // total for value, size in weights.items()}
     work = _work(sum(shares.values()), typical, weaving.targets[0])
     has_few_rows = sizes.less(_results(plan), _FEW_ROWS * typical.results + 1)
     if not ((length := _length_of(call, weaving.facts)) and typical.length):
