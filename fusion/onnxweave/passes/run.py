@@ -35,7 +35,7 @@ class Pass:
     find: Callable[[ir.Graph, Facts, Policy], Sequence[Any]]
     apply: Callable[[Any, Facts, Editor], str]  # To what `find` found. It says what it did.
     is_intricate: bool = False  # Then its result is also compared with the original on samples.
-    wins_ties: bool = False
+    wins_ties: bool = False  # If a kernel of ours takes one of the nodes that it changed.
 
 
 _UNFOLD = Pass("unfold attention", attention.find_folded, attention.unfold, is_intricate=True)
@@ -45,7 +45,7 @@ PASSES = (
     Pass("merge", merge.find_merges, merge.apply_merges),
     Pass("split bias", split_bias.find_biases, split_bias.split_biases, wins_ties=True),
     Pass("join heads", join_heads.find_joins, join_heads.apply_joins, is_intricate=True),
-    Pass("repack", repack.find_weights, repack.repack),
+    Pass("repack", repack.find_weights, repack.repack, wins_ties=True),
 )
 
 
@@ -110,9 +110,11 @@ def run_passes(
         time = layout_of(model, facts).microseconds if time is None else time
         layout = layout_of(changed, found)
         old, new = (set(_outline(m.graph)) for m in (model, changed))
+        fused = {node.name for site in layout.sites for node in site.group.nodes}
+        may_tie = one.wins_ties and any(name in fused for name, _ in new - old)
         if one is _UNFOLD and policy.matmul == "own":
             reason = _left_decomposed(layout, {name for name, _ in new - old})
-        elif layout.microseconds > time * (1 + _LEAST_GAIN if one.wins_ties else 1 - _LEAST_GAIN):
+        elif layout.microseconds > time * (1 + _LEAST_GAIN if may_tie else 1 - _LEAST_GAIN):
             reason = f"it is estimated to take {layout.microseconds:.1f} us"
             reason += f", and fusion alone {time:.1f}"
         elif policy.matmul != "own":  # The passes before it may have gained what this one loses.
