@@ -21,6 +21,7 @@ from onnxweave.verification.samples import Feeds
 _ULPS = {2: 1, 4: 4, 8: 4}  # By the bytes of a float.
 _BFLOAT16_ULP = 2.0**-7
 _NUDGES = 6
+_MOST_MOVED = 1 << 25  # Elements. A larger input, such as a vocabulary's weights, stays as it is.
 _FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 _VECTOR_LENGTHS = range(8, 1 << 16)  # Shorter ones may be exponents or scales of a size.
 
@@ -38,15 +39,16 @@ def nudged_feeds(
     `bfloat16` names the inputs that the model rounds to that type. Values in `exact` stay.
     """
     units = {
-        name: max(_BFLOAT16_ULP if name in bfloat16 else _unit(array), step) * movable
+        name: (max(_BFLOAT16_ULP if name in bfloat16 else _unit(array), step), movable)
         for name, array in feeds.items()
-        if array.dtype.kind == "f" or name in bfloat16
+        if (array.dtype.kind == "f" or name in bfloat16) and array.size <= _MOST_MOVED
         if (movable := _may_move(array, exact.get(name, ()))).any()
     }
     for _ in range(_NUDGES // 2 if units else 0):
-        steps = {n: rng.choice(directions, feeds[n].shape) * unit for n, unit in units.items()}
+        ways = {n: rng.choice(directions, feeds[n].shape).astype(np.int8) for n in units}
         for sign in (1, -1):
-            yield {**feeds, **{n: _moved(feeds[n], sign * step) for n, step in steps.items()}}
+            steps = ((n, sign * unit * (ways[n] * may)) for n, (unit, may) in units.items())
+            yield {**feeds, **{n: _moved(feeds[n], step) for n, step in steps}}
 
 
 def nudged_models(

@@ -1,7 +1,7 @@
 """Runs a large model a few layers at a time.
 
-ORT's CPU provider widens every fp16 weight to fp32 before its first product, and keeps all that it
-has read mapped. In pieces, only one piece's weights are in memory, in either form.
+A session keeps every weight that it has read in memory, beside the copies that the CPU provider and
+the emulator make of the largest. In pieces, only one piece's weights are there at a time.
 """
 
 from __future__ import annotations

@@ -67,6 +67,13 @@ class Reference:
             ]
 
         rng, step = np.random.default_rng(0), max(self._tolerances)
+        if verdict.is_small and may_be_chaotic and not is_harsh:
+            # So it is with most logits, and a few of the reruns that would come last settle it.
+            for run in self._of_nudged_models(feeds, np.random.default_rng(1), step):
+                far += lean([run])
+                if not (verdict := compared()).problem:
+                    return verdict
+            far.clear()
         near += self._optimised(feeds)
         for directions in [[-1, 1]] + [[-1, 0, 1]] * (_MOST_ROUNDS - 1):
             near += lean(self._on_nudged_feeds(feeds, rng, directions))

@@ -32,6 +32,7 @@ from onnxweave.verification.expansions import expand
 from onnxweave.verification.pieces import Pieces, needs_pieces
 from onnxweave.verification.presents import presents_of
 from onnxweave.verification.samples import Feeds
+from onnxweave.verification.session_options import lean_options
 
 Device = Literal["emulator", "gpu"]
 
@@ -136,13 +137,7 @@ class Runner:
 def open_session(
     path: Path, device: Device | None, optimised: bool = False, flag: int | None = None
 ) -> ort.InferenceSession:
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False
-    options.add_session_config_entry("session.disable_prepacking", "1")  # It copies the weights.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if not optimised:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = lean_options(optimised)
     if device:
         return device_session(path, device, options, flag)
     return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"], enable_fallback=False)

@@ -29,6 +29,7 @@ WIDE = "widely spread values"
 _WORK, _WORK_OF_A_NODE, _WORK_OF_AN_INPUT_BYTE = 1 << 31, 1 << 14, 256
 _FEWEST_RUNS, _MOST_RUNS = 6, 160
 _MOST_SECONDS = 60
+_MOST_HASHED = 1 << 20
 # An epsilon shows only beside tiny values, and a guard against overflow only with huge ones.
 _EXTREMES = ("tiny values", 2.0**-9), ("huge values", 2.0**9)
 _ENOUGH_ELEMENTS, _RUNS_FOR_A_REPEAT = 512, 8
@@ -259,4 +260,12 @@ def _affordable_runs(model: onnx.ModelProto, feeds: Feeds) -> int:
 
 
 def _digest(feeds: Feeds) -> Any:
-    return tuple((n, a.shape, hashlib.sha1(a.tobytes()).digest()) for n, a in feeds.items())
+    """A large array that cannot be written to is a mapped weight, which no sample changes."""
+    return tuple(
+        (n, a.shape, id(a) if a.nbytes > _MOST_HASHED and not a.flags.writeable else _hash(a))
+        for n, a in feeds.items()
+    )
+
+
+def _hash(array: Any) -> bytes:
+    return hashlib.sha1(array.tobytes()).digest()
