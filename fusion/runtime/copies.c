@@ -18,18 +18,23 @@ bool copy_to_device(const Driver* driver, const Buffer* buffer, Error* error) {
   return ok;
 }
 
+// Halves are widened a part at a time: a vocabulary's weights may be a fifth of a model.
 bool copy_to_host(const Driver* driver, const Buffer* buffer, Error* error) {
   size_t bytes = buffer->bytes;
   if (bytes == 0) return true;
-  uint16_t* halves = NULL;
-  if (buffer->widened_from && !(halves = malloc(bytes))) return fail_memory(error);
-  void* target = halves ? halves : buffer->data;
-  bool ok = DRIVER_CALL(driver, error, cuMemcpyDtoH, target, buffer->address, bytes);
-  if (ok && halves) {
-    floats_from_halves(buffer->widened_from, buffer->data, halves, bytes / sizeof *halves);
+  if (!buffer->widened_from) {
+    return DRIVER_CALL(driver, error, cuMemcpyDtoH, buffer->data, buffer->address, bytes);
   }
-  free(halves);
-  return ok;
+  uint16_t halves[1 << 14];
+  for (size_t done = 0; done < bytes; done += sizeof halves) {
+    size_t part = bytes - done < sizeof halves ? bytes - done : sizeof halves;
+    if (!DRIVER_CALL(driver, error, cuMemcpyDtoH, halves, buffer->address + done, part)) {
+      return false;
+    }
+    float* floats = (float*)buffer->data + done / sizeof *halves;
+    floats_from_halves(buffer->widened_from, floats, halves, part / sizeof *halves);
+  }
+  return true;
 }
 
 static size_t buffer_count(const Frame* frame) {

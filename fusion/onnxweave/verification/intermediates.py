@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper
 
 from onnxweave.analysis.bodies import scanned_axes
@@ -19,6 +21,8 @@ from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import Feeds
 
 Values = Mapping[str, Any]
+
+_mapped = WeakValueDictionary[ir.Value, Any]()
 
 
 def real_inputs(
@@ -53,9 +57,16 @@ def real_inputs(
 def with_weights(call: BuiltCall, inputs: Sequence[Any]) -> Feeds:
     """The feeds of the call's isolated model."""
     return {
-        f"x{number}": map_weight(value) if array is None else array
+        f"x{number}": _weight(value) if array is None else array
         for number, (value, array) in enumerate(zip(call.inputs, inputs, strict=True))
     }
+
+
+def _weight(value: ir.Value) -> Any:
+    """Samples share a mapping, because each would count towards the memory that a job takes."""
+    if (array := _mapped.get(value)) is None:
+        array = _mapped[value] = map_weight(value)
+    return array
 
 
 def _holds_any(node: onnx.NodeProto, names: Mapping[Any, BuiltCall]) -> bool:

@@ -6,6 +6,7 @@ the emulator make of the largest. In pieces, only one piece's weights are there 
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,11 @@ def needs_pieces(model: onnx.ModelProto) -> bool:
     )
 
 
+def release_freed_memory() -> None:
+    """glibc keeps what other threads have freed, which is several layers' weights."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 class Pieces:
     """It stands in for a session. The whole model must still open as one."""
 
@@ -54,6 +60,7 @@ class Pieces:
             made += [n for n in results if makers is not nodes and n not in {*made, *values}]
             read = {name for node in nodes for name in protos.names_read(node)}
             given = {name: value for name, value in values.items() if name in read}
+            release_freed_memory()
             session = self._open(self._write(nodes, given, made))
             values.update(zip(made, session.run_with_ort_values(made, given, options), strict=True))
             del session, given

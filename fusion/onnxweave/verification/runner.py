@@ -29,7 +29,7 @@ from onnxweave.model.workspace import Workspace, data_bytes
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import device_session
 from onnxweave.verification.expansions import expand
-from onnxweave.verification.pieces import Pieces, needs_pieces
+from onnxweave.verification.pieces import Pieces, needs_pieces, release_freed_memory
 from onnxweave.verification.presents import presents_of
 from onnxweave.verification.samples import Feeds
 from onnxweave.verification.session_options import lean_options
@@ -106,6 +106,7 @@ class Runner:
         with job.open("wb") as file:
             given = self._path, self._in_pieces, [self._rounded(feeds) for feeds in samples]
             pickle.dump(given, file, protocol=5)
+        release_freed_memory()
         command = [sys.executable, "-P", "-m", "onnxweave.verification.stock", str(job)]
         try:
             done = subprocess.run(command, capture_output=True, text=True, timeout=_CHILD_SECONDS)
