@@ -72,7 +72,7 @@ class Agreement:
     tokens: int
     same: int
     near_ties: int
-    error: float  # The largest of any step's logits, as relative L2.
+    error: float  # The largest of any step: relative L2 of the logits, less their mean.
 
     @property
     def holds(self) -> bool:
@@ -80,7 +80,7 @@ class Agreement:
 
     def __str__(self) -> str:
         ties = f", {self.near_ties} tied" if self.near_ties else ""
-        return f"{self.same} of {self.tokens}{ties} ({self.error:.0e})"
+        return f"{self.same} of {self.tokens}{ties} ({self.error:.1e})"
 
 
 def in_the_emulator(fused: Path, prompt: Sequence[int], count: int) -> Generation:
@@ -104,7 +104,7 @@ def in_the_emulator(fused: Path, prompt: Sequence[int], count: int) -> Generatio
 
 
 def by_genai(folder: Path, prompt: Sequence[int], count: int, emulate: bool) -> Generation:
-    """On its CPU provider. It may end early, at the token that ends a text."""
+    """On its CPU provider. It is made to go on after the end of a text."""
     import onnxruntime_genai as genai
 
     config = genai.Config(str(folder))
@@ -117,7 +117,9 @@ def by_genai(folder: Path, prompt: Sequence[int], count: int, emulate: bool) -> 
     search.set_search_options(max_length=len(prompt) + count, do_sample=False)
     generator, tokens, logits = genai.Generator(model, search), [], []
     generator.append_tokens(np.array(prompt, np.int32))
-    while not generator.is_done():
+    for _ in range(count):
+        if generator.is_done():  # It has left out the token that ends a text.
+            generator.append_tokens(np.array(tokens[-1:], np.int32))
         logits.append(generator.get_logits()[0, -1].copy())
         generator.generate_next_token()
         tokens.append(int(generator.get_next_tokens()[0]))
@@ -127,7 +129,8 @@ def by_genai(folder: Path, prompt: Sequence[int], count: int, emulate: bool) -> 
 def agreement(original: Path, found: Generation) -> Agreement:
     """The original is given the same tokens, so that the steps after a near tie count too.
 
-    It runs on ORT's CPU provider, with a past and a present of its own.
+    It runs on ORT's CPU provider, with a past and a present of its own. A shift of all logits
+    changes no probability, and is most of fp16's noise in a trained model, so it is left out.
     """
     layout, count = Layout(original), len(found.tokens)
     caches = layout.caches(len(found.prompt) + count)
@@ -144,7 +147,7 @@ def agreement(original: Path, found: Generation) -> Agreement:
     gaps = expected.max(axis=1) - expected[range(count), found.tokens]
     same = expected.argmax(axis=1) == found.tokens
     near = gaps <= HALF_TOLERANCE * expected.std(axis=1)
-    errors = np.linalg.norm(found.logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    errors = (found.logits - expected).std(axis=1) / expected.std(axis=1)
     return Agreement(count, int(same.sum()), int((near & ~same).sum()), float(errors.max()))
 
 
