@@ -115,7 +115,8 @@ def by_genai(folder: Path, prompt: Sequence[int], count: int, emulate: bool) -> 
     model = genai.Model(config)
     search = genai.GeneratorParams(model)
     search.set_search_options(max_length=len(prompt) + count, do_sample=False)
-    generator, tokens, logits = genai.Generator(model, search), [], []
+    generator, logits = genai.Generator(model, search), []
+    tokens: list[int] = []
     generator.append_tokens(np.array(prompt, np.int32))
     for _ in range(count):
         if generator.is_done():  # It has left out the token that ends a text.
