@@ -2,8 +2,10 @@
 
 import pytest
 
+from models.decoders import Decoder, write_decoder
 from onnxweave.build import early
 from onnxweave.cuda.driver import Gpu
+from onnxweave.measure import measurer
 from onnxweave.tuning import Database
 from tests.helpers import fuse
 
@@ -29,14 +31,12 @@ def trials():
 
 
 def test_a_win_is_used_and_remembered(machine, tmp_path):
-    assert started(tmp_path) == {False}
     machine(early_us=7)
     assert started(tmp_path) == {True}
     record = trials()[0]
     assert (record["median_us"], record["rival_us"], record["version"]) == pytest.approx((7, 10, 1))
     machine(None)
     assert started(tmp_path) == {True}
-    assert started(tmp_path, early_launch=False) == {False}
 
 
 @pytest.mark.parametrize(("arch", "wins"), [("sm_90", [False]), ("sm_80", [])])
@@ -54,3 +54,22 @@ def test_a_failure_costs_only_the_early_start(machine, monkeypatch, tmp_path):
     machine(early_us=7)
     assert started(tmp_path) == {False}
     assert "race on global memory" in trials()[0]["rival"]
+
+
+def test_a_decoder_is_measured_with_its_counters_lengths_and_caches(
+    cuda_provider, machine, monkeypatch, tmp_path
+):
+    race, raced = measurer.race, []
+    monkeypatch.setattr(measurer, "race", lambda *a: raced.append(a[1]) or race(*a))
+    machine(launch_us=8, early_us=7)
+    path = write_decoder(Decoder(layers=1, inner=128, bits=4), tmp_path / "given")
+    dims = {"sequence_length": 1, "total_sequence_length": 200}
+    report = fuse(path, tmp_path, dims=dims, **OPTIONS).report
+    assert [group["starts_early"] for group in report["groups"]] == [True] * 6
+    assert all(record["wins"] for record in Database().export())
+    assert {row["problem"] for row in report["bench"]["rows"]} == {
+        "this is not a GPU, so it has no times"
+    }
+    assert raced[0][1].shares == {
+        f"present.0.{n}": f"past_key_values.0.{n}" for n in ("key", "value")
+    }

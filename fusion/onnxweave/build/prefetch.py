@@ -138,10 +138,7 @@ def _neighbours(plans: Sequence[Planned], facts: Facts) -> Iterator[tuple[Planne
 
 
 def _meeting(
-    first: Planned,
-    second: Planned,
-    cases: Sequence[Case],
-    weaving: Weaving,
+    first: Planned, second: Planned, cases: Sequence[Case], weaving: Weaving
 ) -> tuple[Launch, dict[ir.Value, int], _Pair] | None:
     """Where a launch of ours is followed by a product with few rows that reads all its weights."""
     found: list[tuple[tuple[Launch, _Kernel], tuple[Launch, _Kernel]]] = []
@@ -253,12 +250,13 @@ def _prefetch(
     total, typical = sum(weights.values()), choice.largest
     shares = {value: size * choice.size // total for value, size in weights.items()}
     work = _work(sum(shares.values()), typical, weaving.targets[0])
-    has_few_rows = sizes.less(_results(plan), _FEW_ROWS * typical.results + 1)
+    results = _results(plan)
+    has_few_rows = sizes.less(0, results) * sizes.less(results, _FEW_ROWS * typical.results + 1)
     if not ((length := _length_of(call, weaving.facts)) and typical.length):
         moved, usual = (sum(w.bytes for w in works) for works in (launch.work, typical.works))
         condition = has_few_rows * sizes.less(moved, _HEADROOM * usual + 1)
         return Prefetch(launch, shares, condition, work, None)
-    longest = _HEADROOM * typical.length * typical.results // sizes.maximum(_results(plan), 1)
+    longest = _HEADROOM * typical.length * typical.results // sizes.maximum(results, 1)
     longest = sizes.minimum(longest, 2**31 - 1)
     work = replace(work, bytes=work.bytes * sizes.less(length.total, longest + 1))
     limit = Pointer("input", length.input), Scalar(longest, 32)
