@@ -106,9 +106,9 @@ def with_variant(
         arguments.append(Pointer("input", number))
         arguments += (Scalar(value, 32) for value in prefetch_arguments(size, blocks))
     arguments += prefetch.limit or ()
-    new = replace(
-        old, condition=old.condition * prefetch.condition, work=(*old.work, prefetch.work)
-    )
+    is_short = sizes.equal(old.preemptible.rounds, 0) if old.preemptible else 1
+    condition, work = old.condition * prefetch.condition * is_short, (*old.work, prefetch.work)
+    new = replace(old, condition=condition, work=work, preemptible=None)
     if ptx:
         host = Member(ptx, old.entry, old.grid, old.block, old.shared_bytes)
         entry = f"{old.entry}_prefetching"
@@ -155,8 +155,7 @@ def _meeting(
     }
     total, read = sum(weights.values()), sum(work.weights for work in kernel.works)
     if (
-        launch.preemptible
-        or not isinstance(sizes.product(launch.block), int)
+        not isinstance(sizes.product(launch.block), int)
         or not 0 < len(weights) <= _MOST_BUFFERS
         or not weights.keys().isdisjoint(first[0].inputs)
         or total > 1.1 * read  # One is a table, of which it looks up only a part.
