@@ -22,7 +22,7 @@ _ULPS = {2: 1, 4: 4, 8: 4}  # By the bytes of a float.
 _BFLOAT16_ULP = 2.0**-7
 _NUDGES = 6
 _MOST_MOVED = 1 << 25  # Elements. A larger input, such as a vocabulary's weights, stays as it is.
-_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _VECTOR_LENGTHS = range(8, 1 << 16)  # Shorter ones may be exponents or scales of a size.
 
 
@@ -86,11 +86,15 @@ def _vectors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
 
 def _may_be_rounded(array: NDArray[Any]) -> NDArray[np.bool_]:
     """A whole number is exact: moved, it is another index or count, or an exponent giving NaN."""
-    return np.asarray((array != np.rint(array)) | (abs(array) > 2 / np.finfo(array.dtype).eps))
+    return np.asarray((array != np.rint(array)) | (abs(array) > 2 / _epsilon(array)))
 
 
 def _unit(array: NDArray[Any]) -> float:
-    return _ULPS[array.itemsize] * float(np.finfo(array.dtype).eps)
+    return _ULPS[array.itemsize] * _epsilon(array)
+
+
+def _epsilon(array: NDArray[Any]) -> float:
+    return float(ir.DataType.from_numpy(array.dtype).eps)
 
 
 def _moved(array: NDArray[Any], step: NDArray[Any]) -> NDArray[Any]:
