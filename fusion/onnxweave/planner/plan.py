@@ -224,18 +224,18 @@ class Planner:
             layout = self._layout(facts, excluded)
             self._launches_with_own = self._launches_with_own or _launches(layout)
             contenders = [site for site in layout.sites if products_among(site.group.nodes, facts)]
-            charges, losers = dict(layout.charges), {}
+            charges, losers = dict(layout.charges), []
             for site, rival in zip(contenders, _spared(contenders, library), strict=True):
                 try:
                     charges[site.group.launching] = self._charge(site, layout, rival)
                 except Unsupported as objection:
-                    reason = objection.args[0]
-                    losers.update(
-                        {str(n.name): reason for n in products_among(site.group.nodes, facts)}
-                    )
+                    losers.append((site, objection.args[0]))
             if not losers:
                 return replace(layout, charges=charges)
-            excluded.update(losers)
+            # One with a norm may win once it also gets the epilogue of the product before it.
+            for site, reason in [one for one in losers if not _has_norm(one[0])] or losers:
+                products = products_among(site.group.nodes, facts)
+                excluded.update({str(node.name): reason for node in products})
 
     def _charge(self, site: Site, layout: Layout, rival: Times) -> Times:
         """What the call is taken to cost. Raises `Unsupported` if the libraries are better."""
@@ -326,6 +326,11 @@ def _spared(contenders: Sequence[Site], library: Layout) -> list[Times]:
         for node in nodes if homes.keys() >= set(nodes) else ():
             spared[homes[node]] = spared[homes[node]] + times / len(nodes)
     return spared
+
+
+def _has_norm(site: Site) -> bool:
+    kinds = (step.operator.kind for step in site.region.steps)
+    return Kind.ROW in kinds and not site.has_attention
 
 
 def _launches(layout: Layout) -> int:

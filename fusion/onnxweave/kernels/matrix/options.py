@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnx_ir import DataType
 
@@ -17,6 +17,8 @@ from onnxweave.kernels.dtypes import HALVES
 class MatrixOptions:
     gpu: Target = DEFAULT_TARGETS[0]
     tf32: bool = False  # Whether fp32 operands may be rounded to 10 bits of mantissa.
+    # The thin kernel's blocks must suit these too. A measurement holds whatever they are.
+    others: tuple[Target, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tf32", self.tf32 and self.has_mma)
@@ -24,7 +26,8 @@ class MatrixOptions:
     @classmethod
     def for_targets(cls, targets: Sequence[Target], tf32: bool) -> MatrixOptions:
         """Made for the first that has tensor cores. `cuda/turing.py` lowers them for sm_75."""
-        return max((cls(gpu, tf32) for gpu in targets), key=lambda options: options.has_mma)
+        found = (cls(gpu, tf32, tuple(t for t in targets if t != gpu)) for gpu in targets)
+        return max(found, key=lambda options: options.has_mma)
 
     @property
     def has_mma(self) -> bool:

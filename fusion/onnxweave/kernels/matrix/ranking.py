@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from statistics import geometric_mean
 
 from onnx_ir import DataType
 
@@ -45,7 +46,6 @@ _LINE_BYTES = 128
 _THIN_COLUMNS = (128, 64, 32, 16, 8, 4, 2, 1)
 _MOST_SCALAR_ROWS = 2
 _TIE = 1.01
-_THIN_BLOCKS = 4  # That a multiprocessor has room for.
 _IN_FLIGHT = 8  # Vectors of a thread of the thin kernel.
 _MOST_STREAMS = 4  # Columns, times the rows, that a thread sums along the depth.
 _STAGED_BYTES = 16 << 10
@@ -90,17 +90,20 @@ def duration(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target) -> f
 
 
 def thin_choices(
-    problem: Problem, streams: Streams, code: Code, gpu: Target
+    problem: Problem, streams: Streams, code: Code, gpu: Target, *others: Target
 ) -> dict[ThinTile, Work]:
-    """The best is first. Of those that tie, that is the one with the most to hide its waits."""
+    """The best is first. Of those that tie, that is one with enough blocks to hide its waits."""
     rows, depth = (max(evaluate(size, {}), 1) for size in (problem.rows, problem.depth))
     uses_mma = streams.suits_mma and rows > _MOST_SCALAR_ROWS
     tiles = _mma_tiles(depth, streams) if uses_mma else _thin_tiles(min(rows, THIN), depth, streams)
     works = {tile: thin_work(problem, tile, streams, code) for tile in tiles}
-    times = {tile: microseconds(work, gpu) for tile, work in works.items()}
+    times = {
+        t: geometric_mean(microseconds(w, g) for g in (gpu, *others)) for t, w in works.items()
+    }
+    enough = gpu.multiprocessors * 3 // 2  # Each further block stages the left operand again.
 
-    def rank(tile: ThinTile) -> tuple[float, int, float]:
-        blocks = min(evaluate(works[tile].blocks, {}), _THIN_BLOCKS * gpu.multiprocessors)
+    def rank(tile: ThinTile) -> tuple[float, ...]:
+        blocks = min(evaluate(works[tile].blocks, {}), enough)
         return max(times[tile], _TIE * min(times.values())), -blocks, times[tile]
 
     return {tile: works[tile] for tile in sorted(works, key=rank)}

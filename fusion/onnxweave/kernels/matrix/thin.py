@@ -85,7 +85,7 @@ def thin_candidates(
     typical = Code(moved, weights, left=len(steps), left_bytes=code.left_bytes)
     streams = _streams(nest, _accesses(nest, lambdas, at_typical))
     problem = replace(problem, rows=rows or problem.rows)
-    return ranking.thin_choices(problem, streams, typical, nest.target.gpu)
+    return ranking.thin_choices(problem, streams, typical, nest.target.gpu, *nest.target.others)
 
 
 def _accesses(nest: ProductNest, lambdas: Lambdas, at_typical: AtTypical) -> list[Access]:
