@@ -9,6 +9,7 @@ import onnxweave
 from models.decoders import FAMILIES, write_decoder
 from onnxweave.model.input_shapes import resolve_inputs
 from onnxweave.verification.samples import other_samples, typical_samples
+from tests.helpers import EXAMPLE, normal, parse, save
 
 LONG = replace(FAMILIES["llama"], layers=1, context=8192)
 PAST = "past_key_values.0.key"
@@ -86,3 +87,50 @@ def test_lengths_that_are_inputs_get_valid_values():
     inputs = resolve_inputs(ir.serde.deserialize_graph(model.graph), onnxweave.Options())
     feeds = next(typical_samples(inputs))
     assert (feeds["k"].shape, feeds["a"].tolist(), feeds["b"]) == ((1, 1, 129, 64), [128], 129)
+
+
+def test_a_buffer_of_fixed_length_is_the_limit(llama):
+    graph = ir.load(llama).graph
+    for value in graph.inputs[2:]:
+        value.shape = ir.Shape([*value.shape[:2], 300, 64])
+    inputs = resolve_inputs(graph, onnxweave.Options())
+    assert steps(inputs.cases) == [(1, 1, 129, 300), (1, 1, 300, 300), (1, 300, 300, 300)]
+    assert steps([{n: a.shape for n, a in next(other_samples(inputs)).items()}]) == [
+        (3, 1, 78, 300)
+    ]
+
+
+# As Optimum writes one: the cache grows by a Concat, and the mask's label holds only for a token.
+MERGED = """
+g (int64[b, s] input_ids, int64[b, "p + 1"] attention_mask, int64[b, s] position_ids,
+   float[b, 1, p, 8] "past_key_values.0.key", bool[1] use_cache_branch)
+    => (float[b, 1, s, 8] logits, float[b, 1, "p + 1", 8] "present.0.key")
+    <int64[1] one = {1}, int64[2] middle = {1, 2}, int64 two = {2}> {
+    words = Gather(vocabulary, input_ids)  shifted = Add(position_ids, two)
+    places = Gather(table, shifted)  sum = Add(words, places)  x = Unsqueeze(sum, one)
+    "present.0.key" = If(use_cache_branch) <
+        then_branch = with_past () => (float[b, 1, ?, 8] all) {
+            all = Concat<axis = 2>("past_key_values.0.key", x)
+        },
+        else_branch = without () => (float[b, 1, ?, 8] own) { own = Identity(x) }
+    >
+    turned = Transpose<perm = [0, 1, 3, 2]>("present.0.key")  scores = MatMul(x, turned)
+    shown = Cast<to = 1>(attention_mask)  mask = Unsqueeze(shown, middle)
+    masked = Add(scores, mask)  weights = Softmax(masked)  logits = MatMul(weights, "present.0.key")
+}"""
+
+
+def test_a_merged_decoder_takes_each_branch_at_its_own_step(tmp_path):
+    path = save(parse(MERGED, vocabulary=normal(50, 8), table=normal(1026, 8)), tmp_path)
+    inputs = inputs_of(path)
+    assert steps(inputs.cases) == [(1, 1, 129, 128), (1, 1, 1024, 1023), (1, 512, 512, 0)]
+    token, _, prompt = (next(typical_samples(replace(inputs, cases=(c,)))) for c in inputs.cases)
+    assert (token["use_cache_branch"], token["position_ids"]) == (True, 128)
+    assert (prompt["use_cache_branch"], prompt["position_ids"][0, -1]) == (False, 511)
+    verification = onnxweave.verify(path, path)
+    assert verification["passed"]
+    assert not verification["unchecked"]
+
+
+def test_an_encoder_keeps_its_defaults():
+    assert inputs_of(EXAMPLE).decoder is None

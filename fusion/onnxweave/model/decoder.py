@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Axis = tuple[str, int]  # Of an input.
@@ -40,16 +40,19 @@ class Step:
 class Decoder:
     roles: Mapping[Axis, Role | int]  # A number is the only size that the operators take.
     contents: Mapping[str, Content]  # The inputs whose values follow from the step too.
-    limit: int | None  # The positions that its tables have.
+    limit: int | None  # The positions that its tables and its buffers have.
     caches: tuple[str, ...]
+    capacity: int | None  # The length of its buffers, if the model fixes it.
 
     def sizes(self, step: Step) -> dict[Axis, int]:
+        step = replace(step, spare=self.capacity - step.total) if self.capacity else step
         return {axis: step.size(role) for axis, role in self.roles.items()}
 
     def typical_steps(self, known: Mapping[Axis, int]) -> list[Step]:
         """A token at a short and a long cache, and a prompt, as far as `known` leaves a choice."""
         sizes = self._by_role(known)
-        past, total = sizes.get("past", sizes.get("buffer")), sizes.get("total")
+        past = sizes.get("past", None if self.capacity else sizes.get("buffer"))
+        total = sizes.get("total")
         if total is not None and "past" in sizes:
             sizes.setdefault("new", max(total - sizes["past"], 1))
         steps, limit = [], self.limit or 2**31

@@ -42,8 +42,9 @@ def find_decoder(graph: ir.Graph, inputs: Sequence[ir.Value]) -> Decoder | None:
     if not finder.roles or not (finder.add_tokens() or attentions):
         return None
     finder.add_named()
-    limit = min(_positions(graph, finder.contents), default=None)
-    return Decoder(finder.with_namesakes(), finder.contents, limit, tuple(finder.caches))
+    limit = min([*_positions(graph, finder.contents), *finder.capacities], default=None)
+    capacity = min(finder.capacities, default=None)
+    return Decoder(finder.with_namesakes(), finder.contents, limit, tuple(finder.caches), capacity)
 
 
 class _Finder:
@@ -53,6 +54,7 @@ class _Finder:
         self.roles: dict[Axis, Role | int] = {}
         self.contents: dict[str, Content] = {}
         self.caches: dict[str, None] = {}
+        self.capacities: set[int] = set()
 
     def add(
         self, value: ir.Value, roles: dict[int, Role | int], content: Content | None = None
@@ -72,6 +74,8 @@ class _Finder:
             # The CUDA provider wants a cache that slides to be as long as the window.
             self.add(value, {0: "batch", 1: setting("kv_num_heads") or 1, 2: window or "buffer"})
             self.caches[str(value.name)] = None
+            rows = value.shape[2] if value.shape and _rank(value) == 4 and not window else 0
+            self.capacities |= {rows} if isinstance(rows, int) and rows > 0 else set()
             if _rank(value) == 4 and not _is_fixed(value, 3) and (size := self._head_size(node)):
                 self.add(value, {3: size})
         for value in self._fed([inputs[5]], _VIEWS):

@@ -82,19 +82,16 @@ class Sampler:
             return Coverage([], [*self.notes], False)
         models = [self.model, *filter(None, [self._other])]
         search = Search(models, [s.feeds for s in samples], self.workspace, self._inputs.static)
-        unchecked = self._seek(search)
+        runner = Runner(self.model, self.workspace)
+        further, unchecked = self._at_further_sizes(runner)
+        for sample in further:
+            search.count(sample.feeds)
+        unchecked += self._seek(search)
         forced = list(self._forced(search))
         search.close()
-        runner = Runner(self.model, self.workspace)
         for kind, feeds in search.found:
             samples.append(Sample(kind, feeds, runner.run(feeds), self.model))
-        for shapes in self._inputs.cases[1:]:
-            inputs = replace(self._inputs, cases=(shapes,), given={})
-            try:
-                samples.append(self._first(runner, TYPICAL, generated.typical_samples(inputs)))
-            except RunFailed as error:
-                unchecked.append(f"the original does not run at {shapes_text(shapes)}: {error}")
-        samples = [s for s in (*samples, *forced) if any(map(shows_something, s.results))]
+        samples = [s for s in (*samples, *further, *forced) if any(map(shows_something, s.results))]
         blind = [
             f"output {output.name!r} is empty, NaN or infinite on every sample"
             for number, output in enumerate(self.model.graph.output)
@@ -135,6 +132,17 @@ class Sampler:
                 caches = own_caches({name: feeds[name] for name in names}, named)
                 self._inputs = replace(self._inputs, caches=caches)
                 return
+
+    def _at_further_sizes(self, runner: Runner) -> tuple[list[Sample], list[str]]:
+        samples, refusals = [], []
+        for shapes in self._inputs.cases[1:]:
+            inputs = replace(self._inputs, cases=(shapes,), given={})
+            try:
+                samples.append(self._first(runner, TYPICAL, generated.typical_samples(inputs)))
+            except RunFailed as error:
+                refusals.append(f"the original does not run at {shapes_text(shapes)}: {error}")
+        runner.close()
+        return samples, refusals
 
     def _unlike(self, search: Search) -> list[Goal]:
         """The tests that nothing reached and that one model lacks."""

@@ -159,6 +159,14 @@ class Search:
                     return True
         return False
 
+    def count(self, feeds: Feeds) -> None:
+        """For a sample that is run anyway: what it meets need not be sought."""
+        for probed in self.probed if self._is_open() else ():
+            if seen := probed.observe(feeds):
+                self._met |= {
+                    g for g in seen.met if isinstance(g, Goal) or probed is self.probed[0]
+                }
+
     def shows(self, feeds: Feeds) -> bool:
         seen = self.probed[0].observe(feeds, self._patience)
         return bool(seen and seen.met and seen.hazards <= self._hazards)
