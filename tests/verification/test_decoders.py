@@ -14,6 +14,7 @@ from onnxweave.model.normalise import normalise
 from onnxweave.model.workspace import temporary_workspace
 from onnxweave.verification import pieces, runner
 from onnxweave.verification.effort import affordable
+from onnxweave.verification.noise import nudged_models
 from onnxweave.verification.presents import filled_rows
 from onnxweave.verification.whole import Original
 from tests.helpers import assert_same, fuse
@@ -76,3 +77,11 @@ def test_a_fused_model_is_verified_in_pieces(tmp_path, monkeypatch):
     path = write_decoder(replace(FAMILIES["llama"], layers=1, context=40), tmp_path)
     checks = fuse(path, tmp_path, static=True, target="H100").report["verification"]["checks"]
     assert {"model", "fallback"} < {check["subject"] for check in checks}
+
+
+def test_the_noise_of_a_bf16_model_is_found_by_moving_its_scales(loaded):
+    model, inputs, workspace = loaded(replace(FAMILIES["llama"], dtype=onnx.TensorProto.BFLOAT16))
+    sample = Original(model, inputs, workspace).samples[0]
+    nudged = next(nudged_models(model, workspace, np.random.default_rng(0)))
+    moved = runner.Runner(nudged, workspace).run(sample.feeds)[0] - sample.results[0]
+    assert 0.002 < np.linalg.norm(moved) / np.linalg.norm(sample.results[0]) < 0.05

@@ -55,9 +55,9 @@ class Pieces:
         for number, nodes in enumerate(self._pieces):
             later = (node for piece in self._pieces[number + 1 :] for node in piece)
             needed = {*results, *(name for node in later for name in protos.names_read(node))}
-            makers = nodes if number + 1 < len(self._pieces) else [*self._shared, *nodes]
-            made = [name for node in makers for name in node.output if name in needed]
-            made += [n for n in results if makers is not nodes and n not in {*made, *values}]
+            made = [name for node in nodes for name in node.output if name in needed]
+            if nodes is self._pieces[-1]:  # It also gives the results that are constant.
+                made = [name for name in dict.fromkeys(results) if name not in values]
             read = {name for node in nodes for name in protos.names_read(node)}
             given = {name: value for name, value in values.items() if name in read}
             release_freed_memory()
@@ -65,20 +65,19 @@ class Pieces:
             values.update(zip(made, session.run_with_ort_values(made, given, options), strict=True))
             del session, given
             values = {name: value for name, value in values.items() if name in needed}
-        return [values.pop(name).numpy().copy() for name in results]
+        return [values[name].numpy().copy() for name in results]
 
     def _write(
         self, nodes: Sequence[onnx.NodeProto], given: Mapping[str, Any], made: Sequence[str]
     ) -> Path:
         graph = (piece := protos.copy(self._model)).graph
-        declared = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
+        declared = {value.name: value for value in (*graph.value_info, *graph.output)}
+        # ORT holds an input to its declared shape, but only warns of another value's.
         inputs = [
-            declared[name]
-            if name in declared and declared[name].HasField("type")
-            else helper.make_tensor_value_info(name, value.element_type(), None)
-            for name, value in given.items()
+            helper.make_tensor_value_info(n, v.element_type(), None) for n, v in given.items()
         ]
         outputs = [declared.get(name) or helper.make_empty_tensor_value_info(name) for name in made]
+        protos.assign(graph.value_info, (v for v in graph.value_info if v.name not in given))
         protos.assign(graph.input, inputs)
         protos.assign(graph.output, outputs)
         protos.set_nodes(graph, [*self._shared, *nodes])
