@@ -159,6 +159,9 @@ EXAMPLES = {
         {"K": 32, "N": 16, "bits": 4, "block_size": 32},
         CONTRIB,
     ),
+    "SkipSimplifiedLayerNormalization": Example(
+        "SkipSimplifiedLayerNormalization", (_TOKENS, _TOKENS, (32,)), (_TOKENS,), {}, CONTRIB
+    ),
     "GroupQueryAttention": Example(
         "GroupQueryAttention",
         (*[(2, 1, 32)] * 3, _HEADS, _HEADS, np.int32([8, 8]), 9),

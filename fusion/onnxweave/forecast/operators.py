@@ -112,7 +112,7 @@ def _embedding(op: Operation, target: Target) -> list[Time]:
 _FUNCTIONS = {
     **{name: name.lower() for name in ("Cos", "Erf", "Gelu", "Log", "Sigmoid", "Sin", "Tanh")},
     **{f"com.microsoft.{kind}Gelu": "gelu" for kind in ("", "Bias", "Fast")},
-    "com.microsoft.QuickGelu": "sigmoid",
+    **dict.fromkeys(["com.microsoft.QuickGelu", "com.microsoft.SwiGLU"], "sigmoid"),
 }
 _RULES: Mapping[str, _Rule] = {
     **{name: rule.times for name, rule in attention.RULES.items()},

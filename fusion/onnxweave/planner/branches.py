@@ -37,7 +37,7 @@ def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], 
     fusable = {node for node in group.nodes if node in facts.operators and node not in folded}
     groups = groups_among(group.nodes, fusable, group.outputs, facts)
     lone = {one.launching[0] for one in groups if len(one.launching) == 1}
-    lone.difference_update(products_among(lone, facts))
+    lone.difference_update(products_among(lone, facts))  # They are ours under `--matmul own`.
     if theirs := {
         node for node in lone if is_invocable(node.op_type, node.domain, node.inputs, facts)
     }:

@@ -34,7 +34,9 @@ class Delegated:
 
     @property
     def outputs(self) -> tuple[ir.Value | None, ...]:
-        return tuple(value if value.name else None for value in self.last.outputs)
+        """ORT can be spared only the last ones. Others that nothing reads go to scratch."""
+        results = self.last.outputs
+        return tuple(v if any(w.name for w in results[n:]) else None for n, v in enumerate(results))
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,8 @@ def call_of(
     nodes = subject.group.nodes if isinstance(subject, Site) else (*subject.before, subject.node)
     branches = tuple(branches) or (Branch((subject,)),)
     steps = [step for branch in branches for step in branch.steps]
-    written = (v for maker in (*nodes, *steps) for v in maker.outputs if v and v.name)
-    made = dict.fromkeys(written)
+    named = (v for node in nodes for v in node.outputs if v.name)
+    made = dict.fromkeys((*named, *(v for step in steps for v in step.outputs if v)))
     roots = (b.views.get(v, v) for b in branches for step in b.steps for v in step.inputs if v)
     read = outside(roots, made)
     measured = outside((v for n in nodes for v in tensors_needed(n, facts)), made)

@@ -289,8 +289,11 @@ class Planner:
         return self._multi_heads[key]
 
     def _library_branch(self, site: Site, facts: KernelFacts) -> Branch:
-        """Made for the first other typical size, where it is most likely to run."""
-        case = next((case for case in self._cases if case is not facts.typical), facts.typical)
+        """Made for the first typical size that is another for it, where it is likeliest to run."""
+        varying = ranges.varying_sizes(site)
+        own = [*map(site.evaluator(facts.typical), varying)]
+        others = (case for case in self._cases if [*map(site.evaluator(case), varying)] != own)
+        case = next(others, facts.typical)
         plain = self._without_products(case).without(ranges.long_softmaxes(site).keys())
         unpacking = unpacking_branch(site.group, plain, self._site)
         return unpacking or library_branch(site.group, plain, lambda g: self._site(g, plain))

@@ -53,6 +53,7 @@ KERNELS: Mapping[tuple[str, str], Kernels] = {
     (CONTRIB, "MatMulNBits"): Kernels(
         {_FP32: 1, _FP16: 1, _BF16: 1}, 1, (("T1", 0),), most_inputs=3
     ),
+    (CONTRIB, "SkipSimplifiedLayerNormalization"): Kernels({_FP32: 1, _FP16: 1, _BF16: 1}, 1),
     (CONTRIB, "GroupQueryAttention"): Kernels(
         {_FP16: 1, _BF16: 1}, 1, (("T", 0), ("T_CACHE", 3)), frozenset({6})
     ),
