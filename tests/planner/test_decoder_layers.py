@@ -47,7 +47,7 @@ def test_a_prompt_leaves_the_quantised_kernel(form, tmp_path):
     options = {"library": onnxweave.runtime_library(), "cuda_graph": True}
     token, prompt = (count_launches(fused.path, dims={"N": n}, **options) for n in (1, 4096))
     assert token["launches"] == 1
-    assert (prompt["cublas_calls"], prompt["ort_kernels"]) == (2, 1 if form else 3)
+    assert (prompt["cublas_calls"], prompt["ort_kernels"]) == (2, 0 if form else 3)
 
 
 def test_own_kernels_cut_a_gate_apart_for_many_rows(tmp_path):

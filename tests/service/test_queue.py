@@ -99,7 +99,8 @@ def test_options_reach_the_optimizer_and_the_services_own_do_not(standin):
 def test_every_option_of_the_optimizer_but_its_paths_can_be_set(standin):
     options = standin.get(f"/jobs/{submit(standin, script(), gpu='true')}").json()["options"]
     names = {field.name for field in dataclasses.fields(onnxweave.Options)}
-    assert set(options) == names - {"inputs", "tuning_db", "dump"}
+    # `early_launch` overrules a GPU's measurement, for the GPU check.
+    assert set(options) == names - {"inputs", "tuning_db", "dump", "early_launch"}
     refused = standin.post("/optimize?tuning_db=x", content=script())
     assert "unknown option" in problem_detail(refused, 422)
 

@@ -15,13 +15,14 @@ from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.planner.calls import Branch, Delegated
 from onnxweave.planner.groups import Group, groups_among
 from onnxweave.planner.kernel_facts import KernelFacts
-from onnxweave.planner.neighbours import products_among
 from onnxweave.planner.regions import Site
 from onnxweave.planner.times import products_of
 from onnxweave.runtime.operators import can_invoke
 
 
-def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], Site]) -> Branch:
+def library_branch(
+    group: Group, facts: KernelFacts, site_of: Callable[[Group], Site], *, keeps_lone: bool = False
+) -> Branch:
     """ORT gets what `facts` have no kernel for, and an operator that would be alone in one.
 
     Raises `Unsupported` if ORT cannot be asked.
@@ -36,8 +37,7 @@ def library_branch(group: Group, facts: KernelFacts, site_of: Callable[[Group], 
     folded.update(step.last for step in delegated)
     fusable = {node for node in group.nodes if node in facts.operators and node not in folded}
     groups = groups_among(group.nodes, fusable, group.outputs, facts)
-    lone = {one.launching[0] for one in groups if len(one.launching) == 1}
-    lone.difference_update(products_among(lone, facts))  # They are ours under `--matmul own`.
+    lone = {one.launching[0] for one in groups if len(one.launching) == 1 and not keeps_lone}
     if theirs := {
         node for node in lone if is_invocable(node.op_type, node.domain, node.inputs, facts)
     }:
@@ -73,7 +73,7 @@ def few_rows_first(
     """For `--matmul own`: past a few rows, the group is cut where only the thin kernel joins it."""
     rows = {sizes.substitute(one.problem.rows, site.sizes) for one in products_of(site)}
     are_few = sizes.product(sizes.less(count, THIN + 1) for count in rows)
-    return [Branch((site,), are_few), library_branch(site.group, apart, site_of)]
+    return [Branch((site,), are_few), library_branch(site.group, apart, site_of, keeps_lone=True)]
 
 
 def _delegated(node: ir.Node, group: Group, facts: KernelFacts) -> Delegated:
