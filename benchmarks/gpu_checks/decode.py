@@ -103,8 +103,13 @@ class _Token:
 def _program(model: onnx.ModelProto, feeds: Arrays) -> tuple[Program, Arrays, dict[str, str]]:
     """With its inputs, and the buffers of the present, which are the past's."""
     stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    # ORT folds these when it loads the model. A tied embedding of 4 bits has one.
+    views = [n for n in model.graph.node if n.op_type == "Reshape" and stored.keys() >= {*n.input}]
+    stored |= {
+        node.output[0]: stored[node.input[0]].reshape(stored[node.input[1]]) for node in views
+    }
     writer = ProgramWriter(inputs := {**stored, **feeds})
-    for node in model.graph.node:
+    for node in (node for node in model.graph.node if node not in views):
         if node.domain != DOMAIN:
             raise onnxweave.Error(f"ONNX Runtime's {node.op_type} cannot be replayed alone")
         code, _, *operands = node.input

@@ -15,7 +15,7 @@ from onnxweave.build.inject import inject
 from onnxweave.build.sharing import Weaving
 from onnxweave.cuda.driver import again_without_a_failing_gpu, gpu_obstacle, usable_gpu
 from onnxweave.dump import Dump
-from onnxweave.errors import Error
+from onnxweave.errors import Error, InvalidInput
 from onnxweave.forecast.timeline import Forecast
 from onnxweave.genai import model_file
 from onnxweave.guard import slowing_parts
@@ -77,6 +77,11 @@ def optimize(
     chosen, target = Options.from_keywords(options), Path(output)
     others = [Database(chosen.tuning_db).path, *map(Path, filter(None, [chosen.inputs]))]
     if folder := ModelFolder.given(model, output):
+        if chosen.static:
+            raise InvalidInput(
+                "--static fixes the sizes, and onnxruntime-genai needs those of both a prompt and a"
+                " token: leave it out, or write the model alone to a file that ends in .onnx"
+            )
         with fused_folder(folder, target, [*others, *filter(None, [chosen.dump])]) as place:
             return optimize(folder.model, place, progress=progress, **options)
     model = model_file(Path(model))

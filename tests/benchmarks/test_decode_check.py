@@ -9,7 +9,7 @@ from tests.benchmarks.helpers import TICK_US, emulator_target
 
 @pytest.fixture(scope="module")
 def parts():
-    decoder = replace(FAMILIES["llama"], layers=1, context=64)
+    decoder = replace(FAMILIES["llama"], layers=1, context=64, vocabulary=1100)
     return decode.parts(emulator_target(), decoder, lengths=(20,), rounds=1)
 
 
@@ -19,7 +19,7 @@ def no_warm_up(monkeypatch):
 
 
 def test_a_tokens_stored_plans_replay_in_one_graph_with_and_without_early_launches(parts):
-    outcome = parts[f"fp16 token on 20, against {decode.EARLY}"]()
+    outcome = parts[f"int4 token on 20, against {decode.EARLY}"]()
     assert outcome.passed and len(outcome.findings) == 4, outcome
     assert [timing.candidate for timing in outcome.timings] == [race.OURS, decode.EARLY]
     for timing in outcome.timings:

@@ -151,6 +151,7 @@ def test_what_cannot_be_copied_is_named(source, make, cause):
         ("copy", {}, "would lose copy/genai_config.json"),
         ("shared", {}, "would overwrite in/vocabulary"),
         ("in/tokenizer.json", {}, "it is a file"),
+        ("out.zip", {}, "a folder, not a zip"),
         ("none/out", {}, "there is no folder none"),
         ("out", {"dump": "out/dump"}, "would overwrite out/dump"),
     ],
@@ -166,6 +167,18 @@ def test_no_file_of_the_users_is_lost(source, tmp_path, output, options, cause):
     with pytest.raises(onnxweave.InvalidInput, match=f"cannot write {output}: .*{cause}"):
         optimize("in", output, **options)
     assert files_in(tmp_path) == before
+
+
+def test_a_folder_is_not_frozen_at_one_size(source):
+    with pytest.raises(onnxweave.InvalidInput, match="both a prompt and a token"):
+        optimize("in", "out", static=True)
+    assert not Path("out").exists()
+
+
+def test_an_earlier_result_is_not_copied_into_the_next(source):
+    for name in ("first", "second"):
+        optimize("in", source / name)
+    assert set(files_in(source / "second")) == RESULT
 
 
 def test_an_earlier_result_is_replaced_unless_it_was_changed(source):

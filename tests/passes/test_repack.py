@@ -24,6 +24,15 @@ def test_an_embedding_and_its_product_share_one_matrix(text, shape, tmp_path):
     result.check(ids=IDS)
 
 
+@pytest.mark.parametrize("order", [("w", "turned"), ("turned", "w")])
+def test_a_matrix_that_is_multiplied_both_ways_stays_as_it_lies(order, tmp_path):
+    text = """g (float[1, 512] x) => (float[1, 512] y) {{
+        turned = Transpose(w)  p = MatMul(x, {})  r = Relu(p)  y = MatMul(r, {}) }}"""
+    result = rewritten(parse(text.format(*order), w=normal(512, 512) / 16), tmp_path, "auto")
+    assert result.kept == {"repack"} and [t.name for t in result.model.graph.initializer] == ["w"]
+    result.check(x=normal(1, 512))
+
+
 def test_a_gemm_keeps_its_bias(tmp_path):
     text = "g (float[1, 1024] x) => (float[1, 512] y) { p = Gemm(x, w, b)  y = Relu(p) }"
     result = rewritten(parse(text, w=normal(1024, 512) / 32, b=normal(512)), tmp_path, "auto")

@@ -36,6 +36,14 @@ def test_a_token_takes_five_launches_a_layer(family, bits, tmp_path):
     assert all(case["after_us"] < case["before_us"] for case in report["latency"]["cases"])
 
 
+def test_a_wide_quantised_layer_takes_five_although_one_target_loses_on_a_product(tmp_path):
+    sizes = {"hidden": 2304, "inner": 256, "heads": 8, "kv_heads": 4}
+    report = onnxweave.analyze(
+        write_decoder(replace(FAMILIES["gemma2"], bits=4, **sizes), tmp_path)
+    )
+    assert report["launches"]["after"] == 5 * 2 + 1
+
+
 @pytest.mark.parametrize(
     "form", [{}, {"zero": "packed", "bias": True}], ids=["plain", "zero points"]
 )

@@ -39,7 +39,7 @@ class ModelFolder:
         return cls(model) if is_wanted else None
 
     def files(self, output: FilePath) -> list[Path]:
-        """Links are followed. What is in `output` is left out, should that lie in this folder."""
+        """Links are followed. Left out are `output` and earlier results that lie in this folder."""
         skipped = {_real(Path(output)), *(_real(self.path / name) for name in _RECORDS)}
         try:
             return sorted(_files_in(self.path, skipped, frozenset()))
@@ -134,6 +134,8 @@ class _Result:
         try:
             if output.exists() and not output.is_dir():
                 problem = "it is a file, and the result is a folder"
+            elif output.suffix.lower() == ".zip" and not output.exists():
+                problem = "the result is a folder, not a zip"
             elif not place.is_dir():
                 problem = f"there is no folder {output.parent}"
             elif not os.access(place, os.W_OK):
@@ -178,7 +180,7 @@ def _files_in(folder: Path, skipped: set[Path], above: frozenset[Path]) -> Itera
     if (real := _real(folder)) in above:
         raise InvalidInput(f"{folder} is a link to a folder that holds it")
     for path in _entries(folder):
-        if _real(path) in skipped:
+        if _real(path) in skipped or all((path / name).is_file() for name in (CONFIG, LIBRARY)):
             continue
         if path.is_dir():
             yield from _files_in(path, skipped, above | {real})

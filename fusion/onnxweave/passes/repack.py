@@ -41,7 +41,9 @@ def find_weights(graph: ir.Graph, facts: Facts, policy: Policy) -> list[ir.Value
                 found[weight] = None
         elif _gathers_nibbles(node, facts) and node.inputs[0]:
             found[node.inputs[0]] = None
-    return list(found)
+    # A matrix that one product needs as it lies cannot be turned for another.
+    needed = {source.inputs[0] for weight in found if (source := weight.producer())}
+    return [weight for weight in found if weight not in needed]
 
 
 def repack(weights: Sequence[ir.Value], facts: Facts, editor: Editor) -> str:

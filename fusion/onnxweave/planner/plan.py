@@ -242,7 +242,10 @@ class Planner:
         facts, own = layout.facts, layout.charges[site.group.launching]
         place = self._cases.index(facts.typical)
         charged: Times = own * np.array([[margin(site, case)] for case in self._cases])
-        objection = _NO_GAIN if (charged[place] > rival[place]).any() else ""
+        ratios = charged[place] / np.maximum(rival[place], 1e-9)
+        # With one row, gains on some targets may pay for a loss on another. The guard bounds that.
+        worst = ratios.prod() if margin(site, facts.typical) < 1 else ratios.max()
+        objection = _NO_GAIN if worst > 1 else ""
         if (record := self._evidence.measured(site.kind)) and record.wins is not None:
             objection = "" if record.wins else _lost(record)
             charged[place] = rival[place] * min(record.median_us / (record.rival_us or 1), 1)
