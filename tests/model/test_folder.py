@@ -149,7 +149,7 @@ def test_what_cannot_be_copied_is_named(source, make, cause):
         (".", {}, "would overwrite in,"),
         ("in/notes", {}, "would lose in/notes/mine.txt"),
         ("copy", {}, "would lose copy/genai_config.json"),
-        ("shared", {}, "would overwrite in/vocabulary"),
+        ("common", {}, "would overwrite in/vocabulary"),
         ("in/tokenizer.json", {}, "it is a file"),
         ("out.zip", {}, "a folder, not a zip"),
         ("none/out", {}, "there is no folder none"),
@@ -159,10 +159,10 @@ def test_what_cannot_be_copied_is_named(source, make, cause):
 def test_no_file_of_the_users_is_lost(source, tmp_path, output, options, cause):
     Path("link").symlink_to("in")
     shutil.copytree(source, "copy")
-    for name in ("in/notes/mine.txt", "shared/vocabulary"):
+    for name in ("in/notes/mine.txt", "common/vocabulary"):
         Path(name).parent.mkdir()
         Path(name).write_text("mine")
-    (source / "vocabulary").symlink_to("../shared/vocabulary")
+    (source / "vocabulary").symlink_to("../common/vocabulary")
     before = files_in(tmp_path)
     with pytest.raises(onnxweave.InvalidInput, match=f"cannot write {output}: .*{cause}"):
         optimize("in", output, **options)

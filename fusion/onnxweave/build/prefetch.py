@@ -15,12 +15,13 @@ from onnxweave.analysis.case import Case
 from onnxweave.analysis.contrib_shapes import TOTAL_LENGTH
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.weights import is_weight
-from onnxweave.attention.grouped import POSITIONS
+from onnxweave.attention.grouped import POSITIONS, is_grouped
 from onnxweave.build.sharing import Weaving
 from onnxweave.cost.gpus import Target
 from onnxweave.cost.prefetch import prefetch_work, time_in_turn
 from onnxweave.cost.work import Work
 from onnxweave.forecast.calls import steps_taken
+from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.planner.calls import Call
 from onnxweave.planner.times import products_of
 from onnxweave.runtime.plan import Invoke, Launch, LaunchPlan, Pointer, Scalar, Tensor
@@ -28,7 +29,6 @@ from onnxweave.sizes import Evaluator, Expr, Size
 from onnxweave.weaver import Member
 from onnxweave.weaver.prefetch import prefetch_arguments, with_prefetch
 
-_FEW_ROWS = 8
 _HEADROOM = 2  # Times the bytes of the largest typical size at which it pays.
 _MOST_BUFFERS = 12
 _PARTS = 8  # The shares of the weights that are tried.
@@ -168,7 +168,7 @@ def _meeting(
 def _has_few_rows(call: Call, case: Case) -> bool:
     problems = [(site, p.problem) for site in call.sites[:1] for p in products_of(site)]
     return bool(problems) and all(
-        min(map(site.evaluator(case), (problem.rows, problem.columns))) <= _FEW_ROWS
+        min(map(site.evaluator(case), (problem.rows, problem.columns))) <= THIN
         for site, problem in problems
     )
 
@@ -201,7 +201,7 @@ def _results(plan: LaunchPlan) -> Size:
 
 def _length_of(call: Call, facts: Facts) -> _Length | None:
     node = call.nodes[-1]
-    if node.op_type != "GroupQueryAttention":
+    if not is_grouped(node):
         return None
     total = facts.length(node.inputs[TOTAL_LENGTH])
     assert total is not None, "else it would have stayed with ORT"
@@ -250,7 +250,7 @@ def _prefetch(
     shares = {value: size * choice.size // total for value, size in weights.items()}
     work = _work(sum(shares.values()), typical, weaving.targets[0])
     results = _results(plan)
-    has_few_rows = sizes.less(0, results) * sizes.less(results, _FEW_ROWS * typical.results + 1)
+    has_few_rows = sizes.less(0, results) * sizes.less(results, THIN * typical.results + 1)
     if not ((length := _length_of(call, weaving.facts)) and typical.length):
         moved, usual = (sum(w.bytes for w in works) for works in (launch.work, typical.works))
         condition = has_few_rows * sizes.less(moved, _HEADROOM * usual + 1)

@@ -39,9 +39,7 @@ class Mode:
 class Entrant:
     model: Path
     runs_our_kernels: bool
-    shares: Mapping[str, str] = field(
-        default_factory=dict
-    )  # The input that has an output's buffer.
+    shares: Mapping[str, str] = field(default_factory=dict)  # The input with an output's buffer.
 
 
 def obstacle_to(setup: TimingSetup, provider: str) -> str:

@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from onnxweave.analysis.contrib_shapes import GROUPED
 from onnxweave.analysis.dependences import all_nodes, operator_name, subgraphs
 from onnxweave.analysis.facts import Facts
 from onnxweave.model.decoder import Axis, Content, Decoder, Role
-
-GROUP_QUERY = "com.microsoft.GroupQueryAttention"
 
 # The inputs with a past that each operator appends to.
 _PASTS = {
@@ -19,7 +18,7 @@ _PASTS = {
     "com.microsoft.MultiHeadAttention": (6, 7),
 }
 # The first of the tables that have a row for each position.
-_TABLES = {GROUP_QUERY: 7, "RotaryEmbedding": 1, "com.microsoft.RotaryEmbedding": 2}
+_TABLES = {GROUPED: 7, "RotaryEmbedding": 1, "com.microsoft.RotaryEmbedding": 2}
 _VIEWS = frozenset({"Cast", "Expand", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"})
 _PARTS = _VIEWS | {"Gather", "Split", "Transpose"}
 _COUNTS = _VIEWS | {"Add", "Gather", "ReduceMax", "ReduceSum", "Shape", "Sub"}
@@ -29,7 +28,7 @@ _STEPS = 8
 def find_decoder(graph: ir.Graph, inputs: Sequence[ir.Value]) -> Decoder | None:
     """One has GroupQueryAttention, or takes tokens and a cache that it appends to."""
     ranked = [v for v in inputs if isinstance(v.type, ir.TensorType) and v.shape is not None]
-    attentions = [node for node in all_nodes(graph) if operator_name(node) == GROUP_QUERY]
+    attentions = [node for node in all_nodes(graph) if operator_name(node) == GROUPED]
     if not any(node.op_type.endswith(("Softmax", "Attention")) for node in all_nodes(graph)):
         return None
     finder = _Finder(graph, ranked)

@@ -28,9 +28,7 @@ class Delegated:
     inputs: tuple[ir.Value | None, ...]
     last: ir.Node  # Whose results it gives.
     before: tuple[ir.Node, ...] = ()  # What no branch needs to compute, if it is a call's subject.
-    lengths: Mapping[int, Size] = field(
-        default_factory=dict
-    )  # The inputs that it reads on the CPU.
+    lengths: Mapping[int, Size] = field(default_factory=dict)  # Inputs that it reads on the CPU.
 
     @property
     def outputs(self) -> tuple[ir.Value | None, ...]:

@@ -29,7 +29,8 @@ _POINTS_OF_A_BLOCK = 4 * BLOCK_THREADS
 
 def data_inputs(node: ir.Node, facts: Facts) -> dict[int, ir.Value]:
     """The tensors that the node's kernel reads, by position. Known scalars are part of its code."""
-    operator = facts.operators[node]
+    if (operator := facts.operators.get(node)) is None:
+        return {}
     return {
         position: value
         for position in operator.data_positions()

@@ -112,8 +112,8 @@ def _behind(
     part: Part, nodes: Sequence[ir.Node], values: Sequence[ir.Value], cones: Mapping[ir.Value, Cone]
 ) -> set[ir.Node | None]:
     """Of what goes into a Concat, other products have parts of their own."""
-    steps = {part.product, part.partner} - {None} or {None}
-    own = {None if step is None else nodes[step] for step in steps}
+    products = [nodes[step] for step in (part.product, part.partner) if step is not None]
+    own: Sequence[ir.Node | None] = products or [None]  # Paths without a product, if it has none.
     sources = {source for tensor in part.outputs for source, _ in cones[values[tensor]].terms}
     return {
         source.producer()

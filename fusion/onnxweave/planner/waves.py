@@ -32,7 +32,7 @@ class _Cluster:
 
 def size_nodes(node: ir.Node, facts: Facts) -> list[ir.Node]:
     """The shape arithmetic behind the node's settings and scalars, each after what it reads."""
-    data = data_inputs(node, facts) if node in facts.operators else {}
+    data = data_inputs(node, facts)
     found: dict[ir.Node, None] = {}
 
     def visit(value: ir.Value | None) -> None:
@@ -51,8 +51,7 @@ def size_nodes(node: ir.Node, facts: Facts) -> list[ir.Node]:
 def tensors_needed(node: ir.Node, facts: Facts) -> list[ir.Value]:
     """What a launch needs for this node: its data, and the tensors whose shapes it asks for."""
     measured = (n.inputs[0] for n in size_nodes(node, facts) if n.op_type in ("Shape", "Size"))
-    data = data_inputs(node, facts) if node in facts.operators else {}
-    return [*data.values(), *(v for v in measured if v is not None)]
+    return [*data_inputs(node, facts).values(), *(v for v in measured if v is not None)]
 
 
 def find_waves(

@@ -32,7 +32,7 @@ def submit(
         with contextlib.ExitStack() as stack:
             others = [model, *(part.path for part in samples)]
             model = stack.enter_context(folders.unpacked(model))
-            whole = onnxweave.ModelFolder.given(model, output) if model.is_dir() else None
+            whole = onnxweave.ModelFolder.given(model, output)
             if exchange := whole and folders.Exchange(whole, output, report, others):
                 exchange.check()
                 parts = [*exchange.parts(), *samples]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from onnxweave.cost.work import Work
@@ -12,13 +12,11 @@ from onnxweave.kernels.emit import WIDEST_ACCESS, Emitter
 from onnxweave.kernels.matrix import attention, gemm, ranking
 from onnxweave.kernels.matrix.lambdas import Lambdas
 from onnxweave.kernels.matrix.nests import AttentionNest, ProductNest
-from onnxweave.kernels.matrix.thin import thin_candidates
+from onnxweave.kernels.matrix.thin import AtTypical, thin_candidates
 from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.kernels.matrix.work import Code, tiled_work
 from onnxweave.kernels.writer import BLOCK_THREADS, Writer
-from onnxweave.sizes import Size
 
-AtTypical = Callable[[Size], int]
 _Option = tuple[Mapping[str, int], Work, int]  # A setting, and the results that a thread holds.
 
 

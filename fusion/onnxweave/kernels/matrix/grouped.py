@@ -16,6 +16,7 @@ from onnxweave.cost.work import Unit, Work
 from onnxweave.cuda.targets import TENSOR_ARCHITECTURE
 from onnxweave.kernels.dtypes import spell
 from onnxweave.kernels.generate import ENTRY, Source, prelude
+from onnxweave.kernels.matrix.tiles import SHARED_BYTES
 from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.sizes import Size, ceil_div, less, maximum, minimum
 
@@ -24,7 +25,6 @@ MOST_ROWS = 16  # Of the tensor cores' left operand.
 LARGEST_HEAD = 256
 REGISTERS = 128  # Two blocks fit a multiprocessor.
 
-_SHARED_BYTES = 48 * 1024  # The most that needs no opt-in.
 _BLOCKS_OF_A_MULTIPROCESSOR = 2
 _JOIN_BATCH = 8  # The loads of 16 bytes that a thread has in flight when it joins.
 # A part's result is as large as `group` keys with their values, and one block reads all results.
@@ -66,7 +66,7 @@ class Form:
     @functools.cached_property
     def tile(self) -> int:
         """The keys that one block has in flight, with their values."""
-        return max(n for n in range(16, 257, 16) if self._stage_bytes(n) <= _SHARED_BYTES)
+        return max(n for n in range(16, 257, 16) if self._stage_bytes(n) <= SHARED_BYTES)
 
     @property
     def shared_bytes(self) -> int:

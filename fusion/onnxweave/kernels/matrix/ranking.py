@@ -209,7 +209,7 @@ def _best_chunks(problem: Problem, most: int, dtype: DataType, options: MatrixOp
         part = problem.split(chunks)
         if short <= THIN:
             part = replace(part, rows=short, columns=long)
-            works = thin_choices(part, Streams.plain(item, False), Code.plain(part, item), gpu)
+            works = thin_choices(part, Streams.plain(item), Code.plain(part, item), gpu)
             first = microseconds(next(iter(works.values())), gpu)
         else:
             first = min(duration(Schedule(gpu.multiprocessors, t), part, unit, gpu) for t in TILES)

@@ -69,8 +69,8 @@ class Streams:
     suits_mma: bool = False
 
     @classmethod
-    def plain(cls, item: int, along_depth: bool) -> Streams:
-        return cls(item, 8 * item, 16 // item, along_depth)
+    def plain(cls, item: int) -> Streams:
+        return cls(item, 8 * item, 16 // item, along_depth=False)
 
     @property
     def is_quantised(self) -> bool:
