@@ -11,7 +11,8 @@ from onnxweave.kernels.dtypes import item_bytes
 from onnxweave.kernels.emit import WIDEST_ACCESS
 from onnxweave.kernels.loops import Apply, Load, Nest
 from onnxweave.kernels.lower import lower_region
-from onnxweave.kernels.matrix.choices import attention_choices, product_choices
+from onnxweave.kernels.matrix.attention import attention_choices
+from onnxweave.kernels.matrix.choices import product_choices
 from onnxweave.kernels.matrix.nests import AttentionNest, ProductNest
 from onnxweave.kernels.pointwise import pointwise_settings
 from onnxweave.kernels.region import Part, Region

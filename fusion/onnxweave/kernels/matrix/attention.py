@@ -9,13 +9,23 @@ from onnx_ir import DataType
 from onnxweave.cost.work import Unit, Work
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.accesses import bytes_read, bytes_written, round_trips
+from onnxweave.kernels.choices import Choice
 from onnxweave.kernels.emit import WIDEST_ACCESS, Emitter
-from onnxweave.kernels.matrix import ranking
+from onnxweave.kernels.matrix.attention_work import (
+    AttentionTile,
+    attention_tiles,
+    padded_head,
+    row_attention_work,
+    row_lanes,
+    tiled_attention_work,
+)
+from onnxweave.kernels.matrix.choices import choice_of
 from onnxweave.kernels.matrix.lambdas import Lambdas, runs_along
 from onnxweave.kernels.matrix.nests import AttentionNest
 from onnxweave.kernels.matrix.scheduled import Scheduled, batch_index
-from onnxweave.kernels.matrix.tiles import THIN, AttentionTile, padded_head
-from onnxweave.kernels.matrix.work import Code, row_attention_work, row_lanes, tiled_attention_work
+from onnxweave.kernels.matrix.tiles import THIN
+from onnxweave.kernels.matrix.work import Code
+from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.sizes import Size, ceil_div, less
 
 LARGEST_HEAD = 128
@@ -30,7 +40,22 @@ def attention_candidates(
     nest: AttentionNest, at_typical: Callable[[Size], int]
 ) -> dict[AttentionTile, Work]:
     problem, size = nest.problem.map_sizes(at_typical), at_typical(nest.feature.extent)
-    return ranking.attention_tiles(problem, size, unit_of(nest), nest.target.gpu)
+    return attention_tiles(problem, size, unit_of(nest), nest.target.gpu)
+
+
+def attention_choices(nest: AttentionNest, at_typical: Callable[[Size], int]) -> list[Choice]:
+    batch, rows, value_size, keys, size = (
+        at_typical(axis.extent) for axis in (*nest.axes, nest.key, nest.feature)
+    )
+    if rows <= THIN:
+        read = batch * rows * keys * (size + value_size)
+        return [Choice({}, batch * rows, 1, 2 * read, read * dtypes.item_bytes(nest.values.dtype))]
+    return [
+        choice_of(
+            vars(tile), work, value_size // 2 + tile.rows * tile.keys // BLOCK_THREADS, at_typical
+        )
+        for tile, work in attention_candidates(nest, at_typical).items()
+    ]
 
 
 def schedule_attention(

@@ -9,11 +9,10 @@ from onnxweave.cost.work import Work
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.choices import Choice
 from onnxweave.kernels.emit import WIDEST_ACCESS, Emitter
-from onnxweave.kernels.matrix import attention, gemm, ranking
+from onnxweave.kernels.matrix import gemm, ranking
 from onnxweave.kernels.matrix.lambdas import Lambdas
-from onnxweave.kernels.matrix.nests import AttentionNest, ProductNest
+from onnxweave.kernels.matrix.nests import ProductNest
 from onnxweave.kernels.matrix.thin import AtTypical, thin_candidates
-from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.kernels.matrix.work import Code, tiled_work
 from onnxweave.kernels.writer import BLOCK_THREADS, Writer
 
@@ -31,24 +30,9 @@ def product_choices(nest: ProductNest, chunks: int, at_typical: AtTypical) -> li
         total = ranking.total_time(typical, count, dtypes.item_bytes(nest.left.dtype), gpu)
         options = _thin(thin, count, at_typical) if thin else _tiled(nest, count, at_typical)
         for setting, work, held in options:
-            choice = _choice({**setting, "chunks": count}, work, held, at_typical)
+            choice = choice_of({**setting, "chunks": count}, work, held, at_typical)
             ranked.append((ranking.microseconds(work, gpu) + total, choice))
     return [ranked[0][1], *(choice for _, choice in sorted(ranked[1:], key=lambda item: item[0]))]
-
-
-def attention_choices(nest: AttentionNest, at_typical: AtTypical) -> list[Choice]:
-    batch, rows, value_size, keys, size = (
-        at_typical(axis.extent) for axis in (*nest.axes, nest.key, nest.feature)
-    )
-    if rows <= THIN:
-        read = batch * rows * keys * (size + value_size)
-        return [Choice({}, batch * rows, 1, 2 * read, read * dtypes.item_bytes(nest.values.dtype))]
-    return [
-        _choice(
-            vars(tile), work, value_size // 2 + tile.rows * tile.keys // BLOCK_THREADS, at_typical
-        )
-        for tile, work in attention.attention_candidates(nest, at_typical).items()
-    ]
 
 
 def _tiled(nest: ProductNest, chunks: int, at_typical: AtTypical) -> Iterator[_Option]:
@@ -70,6 +54,6 @@ def _thin(nest: ProductNest, chunks: int, at_typical: AtTypical) -> Iterator[_Op
         yield {"thin_columns": tile.columns}, work, tile.rows * tile.each
 
 
-def _choice(setting: Mapping[str, int], work: Work, held: int, at_typical: AtTypical) -> Choice:
+def choice_of(setting: Mapping[str, int], work: Work, held: int, at_typical: AtTypical) -> Choice:
     figures = work.operations, work.traffic, work.shared_traffic, work.shared_bytes
     return Choice(dict(setting), at_typical(work.blocks), held, *map(at_typical, figures))

@@ -16,10 +16,8 @@ from onnxweave.cost.work import Unit, Work
 from onnxweave.kernels.dtypes import item_bytes
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.matrix.tiles import (
-    SHARED_BYTES,
     THIN,
     TILES,
-    AttentionTile,
     Problem,
     Schedule,
     Streams,
@@ -30,7 +28,6 @@ from onnxweave.kernels.matrix.tiles import (
 from onnxweave.kernels.matrix.work import (
     Code,
     thin_work,
-    tiled_attention_work,
     tiled_work,
     total_work,
 )
@@ -49,7 +46,6 @@ _TIE = 1.01
 _IN_FLIGHT = 8  # Vectors of a thread of the thin kernel.
 _MOST_STREAMS = 4  # Columns, times the rows, that a thread sums along the depth.
 _STAGED_BYTES = 16 << 10
-_WARP_ROWS = 128  # Of all warps together, if they did not divide the keys.
 
 
 @functools.lru_cache(1024)
@@ -149,23 +145,6 @@ def _thin_tile(
     ahead = -(-depth // (stride * rounds))
     chunk = min(rounds, room // (ahead * stride)) * ahead * stride
     return ThinTile(rows, columns, each, ahead, chunk, slices, uses_mma=False)
-
-
-def attention_tiles(
-    problem: Problem, size: int, unit: Unit, gpu: Target
-) -> dict[AttentionTile, Work]:
-    """Those that fit, the best first. `problem` is the second product, and `size` that of a key."""
-    item, value_size = unit.item_bytes, evaluate(problem.columns, {})
-    keys_of_a_warp = 16 if item == 2 else 8
-    row_bytes = problem.batch * (size + value_size) * item
-    code = Code(row_bytes * (problem.rows + problem.depth), row_bytes * problem.depth)
-    works = {
-        tile: tiled_attention_work(problem, size, value_size, tile, unit, gpu, code)
-        for tile in (AttentionTile(high, keys) for high in (128, 64, 32) for keys in (64, 32))
-        if tile.shared_bytes(size, value_size, item) <= SHARED_BYTES
-        and tile.keys * tile.rows // _WARP_ROWS >= keys_of_a_warp
-    }
-    return dict(sorted(works.items(), key=lambda pair: microseconds(pair[1], gpu)))
 
 
 def depth_chunks(

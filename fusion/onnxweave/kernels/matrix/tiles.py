@@ -96,21 +96,6 @@ class ThinTile:
 
 
 @dataclass(frozen=True)
-class AttentionTile:
-    rows: int
-    keys: int
-
-    def shared_bytes(self, size: int, value_size: int, item: int) -> int:
-        size, value_size = padded_head(size), padded_head(value_size)
-        operands = ((self.rows + self.keys) * size + self.keys * value_size) * item
-        return max(operands, self.rows * value_size * 4 + 1024)
-
-
-def padded_head(size: int) -> int:
-    return max(32, 1 << (size - 1).bit_length())
-
-
-@dataclass(frozen=True)
 class Problem:
     """`batch` results of `rows` by `columns`, each element a sum of `depth` products."""
 

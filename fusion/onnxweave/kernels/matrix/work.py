@@ -7,25 +7,22 @@ from dataclasses import dataclass
 from onnxweave.cost.gpus import Target
 from onnxweave.cost.work import Unit, Work
 from onnxweave.kernels.matrix.tiles import (
-    AttentionTile,
     Problem,
     Schedule,
     Streams,
     ThinTile,
     Tile,
-    padded_head,
 )
 from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.sizes import Size, ceil_div, less, maximum, select
 
 STAGED_VECTORS = 4  # That a thread of the thin kernel loads of the left operand at once.
 _REQUEST_BYTES = 64  # A narrower piece of a row costs as much as this one.
-_SOFTMAX_INSTRUCTIONS = 12  # For one score.
 _STEP_INSTRUCTIONS = 24  # Of a thread, for the copies and the barrier of one stage.
 # cuBLAS's kernels take over a microsecond longer than a plain one however little they do. So our
 # tiled kernels wait this often to fetch their code, fill their pipeline and drain their results.
-_FIXED_TRIPS = 6
-_DRAIN_INSTRUCTIONS = 4  # For one result, on its way through shared memory.
+FIXED_TRIPS = 6
+DRAIN_INSTRUCTIONS = 4  # For one result, on its way through shared memory.
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Code:
 
 def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, code: Code) -> Work:
     item, large, small = unit.item_bytes, schedule.large, schedule.small or schedule.large
-    (large_blocks, small_blocks), slot = schedule.blocks(problem), _slot(unit, gpu)
+    (large_blocks, small_blocks), slot = schedule.blocks(problem), issue_slot(unit, gpu)
 
     def steps(tile: Tile) -> Size:
         return ceil_div(problem.depth, tile.depth_bytes // item)
@@ -64,7 +61,7 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
         reads = _shared_reads(unit, tile)
         loading = tile.rows * code.left + tile.columns * code.right
         loading += reads // 4 if unit is Unit.FP32 else 0
-        finishing = tile.area * (code.finish + _DRAIN_INSTRUCTIONS * tile.slices)
+        finishing = tile.area * (code.finish + DRAIN_INSTRUCTIONS * tile.slices)
         stepping = steps(tile) * BLOCK_THREADS * _STEP_INSTRUCTIONS
         # Threads of a warp that multiply floats read the same vectors, which halves the cycles.
         shared = depth * item * (edge + (reads // 2 if unit is Unit.FP32 else reads))
@@ -76,7 +73,7 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
 
     def lead(tile: Tile) -> Size:
         passes = tile.area // (4 * BLOCK_THREADS) if code.has_residual else 1
-        return _FIXED_TRIPS + code.lead_trips * passes
+        return FIXED_TRIPS + code.lead_trips * passes
 
     def trips(tile: Tile) -> Size:
         return lead(tile) + ceil_div(steps(tile), tile.stages - 1 if code.is_async else 1)
@@ -113,7 +110,7 @@ def thin_work(problem: Problem, tile: ThinTile, streams: Streams, code: Code) ->
     (wide, deep), own = streams.vector, tile.each * streams.count
     steps, restagings = ceil_div(depth, tile.slices * deep), ceil_div(depth, tile.chunk) - 1
     staging = ceil_div(rows * depth * item, BLOCK_THREADS * STAGED_VECTORS * 16)
-    lead = _FIXED_TRIPS // 2 + maximum(staging, restagings + 1) + code.lead_trips
+    lead = FIXED_TRIPS // 2 + maximum(staging, restagings + 1) + code.lead_trips
 
     row_bits = columns * streams.bits + (columns * 8 * item // deep if streams.is_quantised else 0)
     row_bits = row_bits if streams.along_depth else max(row_bits, 8 * _REQUEST_BYTES)
@@ -154,75 +151,7 @@ def total_work(problem: Problem, chunks: int, item: int) -> Work:
     return Work(Unit.FP32, ceil_div(results, BLOCK_THREADS), BLOCK_THREADS, moved, 0, trips)
 
 
-def tiled_attention_work(
-    problem: Problem,
-    size: int,
-    value_size: int,
-    tile: AttentionTile,
-    unit: Unit,
-    gpu: Target,
-    code: Code,
-) -> Work:
-    """`problem` is the second product: its depth is the keys."""
-    item, both = unit.item_bytes, -(-size // 16) * 16 + -(-value_size // 16) * 16
-    blocks = problem.batch * ceil_div(problem.rows, tile.rows)
-    steps, slot = ceil_div(problem.depth, tile.keys), _slot(unit, gpu)
-    rescaling = BLOCK_THREADS * (value_size // 2 + 4 * _SOFTMAX_INSTRUCTIONS)
-    scalar = tile.rows * tile.keys * (_SOFTMAX_INSTRUCTIONS + code.left) + rescaling
-    scalar += tile.keys * both * (code.right + (tile.rows // 8 if unit is Unit.FP32 else 0))
-    finishing = tile.rows * value_size * (code.finish + _DRAIN_INSTRUCTIONS)
-    readers = 1 + tile.rows // (4 if unit is Unit.FP32 else 16)  # Each warp, of the keys it takes.
-    lead = _FIXED_TRIPS + code.lead_trips
-    return Work(
-        unit,
-        blocks,
-        BLOCK_THREADS,
-        code.bytes,
-        2 * problem.batch * problem.rows * problem.depth * (size + value_size),
-        round_trips=lead + steps * (2 + code.inner_trips),
-        traffic=blocks * (problem.depth + tile.rows) * (size + value_size) * item,
-        registers=64 + value_size // 2 + tile.rows * tile.keys // BLOCK_THREADS,
-        shared_bytes=tile.shared_bytes(size, value_size, item),
-        weights=code.weights,
-        lead_trips=lead,
-        issued=blocks
-        * (steps * (2 * tile.rows * tile.keys * both + slot * scalar) + slot * finishing),
-        shared_traffic=blocks * steps * (tile.keys * both * readers + 128 * size) * item,
-    )
-
-
-def row_attention_work(
-    problem: Problem, size: int, value_size: int, item: int, width: int, code: Code
-) -> Work:
-    blocks, keys, both = problem.batch * problem.rows, problem.depth, size + value_size
-    lanes = row_lanes(size, value_size, width)
-    teams, in_flight = BLOCK_THREADS // lanes, 4 if max(size, value_size) <= lanes * width else 1
-    steps, lead = ceil_div(keys, in_flight * teams), _FIXED_TRIPS + code.lead_trips
-    each = both * (1 + code.right + (item == 2)) + lanes * (2 * _SOFTMAX_INSTRUCTIONS + code.left)
-    joining = value_size * (teams * _SOFTMAX_INSTRUCTIONS + code.finish)
-    return Work(
-        Unit.FP32,
-        blocks,
-        BLOCK_THREADS,
-        code.bytes,
-        2 * blocks * keys * both,
-        # Nothing is in flight while a step computes, which takes about as long as a trip.
-        round_trips=lead + steps * (1 + maximum(code.inner_trips, 1)),
-        traffic=blocks * (keys + 1) * both * item,
-        registers=80,
-        shared_bytes=4 * width * BLOCK_THREADS,
-        weights=code.weights,
-        lead_trips=lead,
-        issued=2 * blocks * (steps * in_flight * teams * each + joining),
-    )
-
-
-def row_lanes(size: int, value_size: int, width: int) -> int:
-    """The threads that share a key."""
-    return min(padded_head(max(size, value_size)) // width, 32)
-
-
-def _slot(unit: Unit, gpu: Target) -> int:
+def issue_slot(unit: Unit, gpu: Target) -> int:
     """The operations that could be issued in place of one thread's ordinary instruction."""
     return max(round(2 * gpu.own_rate(unit) / gpu.rate(Unit.FP32)), 2)
 
