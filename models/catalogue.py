@@ -9,7 +9,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Model:
-    """`source` is a Hugging Face repository, a folder of the onnx wheel, or another entry."""
+    """`source` is a Hugging Face repository, a folder of the onnx wheel, another entry, or one of
+    our modules, which has random weights."""
 
     origin: Literal["published", "light", "fp16", "exported"]
     source: str
@@ -40,6 +41,9 @@ MODELS = {
     "vit": Model("exported", "google/vit-base-patch16-224", dims=_BATCH),
     "whisper-encoder": Model("exported", "openai/whisper-tiny", dims=_BATCH),
     "t5-encoder": Model("exported", "google-t5/t5-small", dims=_TEXT),
+    "bert": Model("exported", "google-bert/bert-base-uncased", dims=_TEXT),
+    "unet": Model("exported", "models.unet", dims=_BATCH),
+    "detector": Model("exported", "models.detector"),
 }
 
 # Folders from onnxruntime-genai's builder: the repository, and the precision.

@@ -1,4 +1,4 @@
-"""Exports a Hugging Face model with PyTorch: python -m models.export NAME OUT.onnx"""
+"""Exports a model of the catalogue with PyTorch: python -m models.export NAME OUT.onnx"""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from models import detector, unet
 from models.catalogue import MODELS
 
 Axes = dict[int, str]
@@ -21,6 +22,7 @@ class _Recipe:
     forward: Callable[..., Any]
     inputs: dict[str, tuple[Any, Axes]]  # An example of each, and its dynamic axes.
     outputs: list[str]
+    traced: bool = False  # By the TorchScript exporter, as such models are usually published.
 
 
 class _Wrapper(torch.nn.Module):  # type: ignore[misc]
@@ -89,6 +91,24 @@ def _decoder_step(source: str) -> _Recipe:
     return _Recipe(model, step, inputs, ["logits", *(f"present.{part}" for part in parts)])
 
 
+def _unet(_: str) -> _Recipe:
+    batch = {0: "batch_size"}
+    inputs = {
+        "sample": (torch.randn(2, unet.LATENT_CHANNELS, 32, 32), batch),
+        "timestep": (torch.tensor([500.0]), {}),
+        "encoder_hidden_states": (torch.randn(2, unet.PROMPT_TOKENS, unet.PROMPT_WIDTH), batch),
+    }
+    return _Recipe(unet.UNet(), unet.UNet.__call__, inputs, ["out_sample"], traced=True)
+
+
+def _detector(_: str) -> _Recipe:
+    inputs: dict[str, tuple[Any, Axes]] = {
+        "images": (torch.rand(1, 3, detector.SIDE, detector.SIDE), {})
+    }
+    model = detector.Detector()
+    return _Recipe(model, detector.Detector.__call__, inputs, ["detections"], traced=True)
+
+
 def _mask(length: int) -> Any:
     """With padding, or the trace would leave the mask out."""
     mask = torch.ones(2, length, dtype=torch.int64)
@@ -97,6 +117,7 @@ def _mask(length: int) -> Any:
 
 
 _RECIPES: dict[str, Callable[[str], _Recipe]] = {
+    "bert": lambda source: _text_encoder(_load("AutoModel", source)),
     "distilbert": lambda source: _text_encoder(_load("AutoModel", source)),
     # Its default attention does not export.
     "t5-encoder": lambda source: _text_encoder(
@@ -107,13 +128,16 @@ _RECIPES: dict[str, Callable[[str], _Recipe]] = {
     "resnet50": _image_classifier,
     "vit": _image_classifier,
     "whisper-encoder": _speech_encoder,
+    "unet": _unet,
+    "detector": _detector,
 }
 
 
 def export(name: str, path: str) -> None:
+    torch.manual_seed(0)
     recipe = _RECIPES[name.removesuffix("-torchscript")](MODELS[name].source)
     examples, axes = zip(*recipe.inputs.values(), strict=True)
-    if name.endswith("-torchscript"):
+    if recipe.traced or name.endswith("-torchscript"):
         dynamic_axes = dict(zip(recipe.inputs, axes, strict=True))
         how = {"dynamo": False, "opset_version": 17, "dynamic_axes": dynamic_axes}
     else:
