@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 LATENT_CHANNELS, PROMPT_TOKENS, PROMPT_WIDTH = 4, 77, 768
 _NARROW, _WIDE, _TIME_WIDTH = 320, 640, 1280
@@ -22,7 +21,7 @@ class _Residual(nn.Module):  # type: ignore[misc]
         self.shortcut = nn.Identity() if before == after else nn.Conv2d(before, after, 1)
 
     def forward(self, image: Any, time: Any) -> Any:
-        inner = self.first(image) + self.time(functional.silu(time))[:, :, None, None]
+        inner = self.first(image) + self.time(nn.functional.silu(time))[:, :, None, None]
         inner = self.second(inner)
         return self.shortcut(image) + inner
 
@@ -44,7 +43,7 @@ class _Attention(nn.Module):  # type: ignore[misc]
         parts = self.query(tokens), self.key(source), self.value(source)
         batch, head = source.shape[0], parts[1].shape[-1] // _HEADS
         heads = [part.view(batch, -1, _HEADS, head).transpose(1, 2) for part in parts]
-        mixed = functional.scaled_dot_product_attention(*heads)
+        mixed = nn.functional.scaled_dot_product_attention(*heads)
         return self.out(mixed.transpose(1, 2).reshape(batch, -1, _HEADS * head))
 
 
@@ -66,7 +65,7 @@ class _Transformer(nn.Module):  # type: ignore[misc]
         tokens = self.own(normed, normed) + tokens
         tokens = self.cross(self.norms[1](tokens), prompt) + tokens
         values, gates = self.up(self.norms[2](tokens)).chunk(2, dim=-1)
-        tokens = self.down(values * functional.gelu(gates)) + tokens
+        tokens = self.down(values * nn.functional.gelu(gates)) + tokens
         return self.leave(tokens.reshape(batch, rows, columns, width).permute(0, 3, 1, 2)) + image
 
 
