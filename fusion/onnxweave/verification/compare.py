@@ -54,7 +54,7 @@ def compare(
     limits = tolerance if isinstance(tolerance, Sequence) else [tolerance] * len(names)
     verdicts, failed = [], set()
     for number, (name, limit) in enumerate(zip(names, limits, strict=True)):
-        ours, theirs = list(_arrays(actual[number])), list(_arrays(expected[number]))
+        ours, theirs = list(arrays_in(actual[number])), list(arrays_in(expected[number]))
         if len(ours) != len(theirs):
             problem = f"{name} has {len(ours)} items, not {len(theirs)}"
             return Verdict(math.inf, problem=problem, tolerance=limit, failed=frozenset([number]))
@@ -84,7 +84,7 @@ def shows_something(result: Any) -> bool:
     """A result that is empty, or has only NaN and infinity, is the same for most faults."""
     return any(
         np.isfinite(array).any() if array.dtype.kind == "f" else array.size
-        for array in _arrays(result)
+        for array in arrays_in(result)
     )
 
 
@@ -92,7 +92,7 @@ def differs_in_kind(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """In a shape, an integer, a boolean, or in which floats are finite."""
 
     def kinds(results: Sequence[Any]) -> list[NDArray[Any]]:
-        return [np.isfinite(a) if a.dtype.kind == "f" else a for a in _arrays(list(results))]
+        return [np.isfinite(a) if a.dtype.kind == "f" else a for a in arrays_in(list(results))]
 
     return not all(map(np.array_equal, kinds(first), kinds(second)))
 
@@ -108,7 +108,7 @@ class _Reruns:
 def _by_item(
     runs: Sequence[Sequence[Any]], number: int, expected: Sequence[NDArray[Any]]
 ) -> list[list[NDArray[Any]]]:
-    alike = [items for run in runs if len(items := list(_arrays(run[number]))) == len(expected)]
+    alike = [items for run in runs if len(items := list(arrays_in(run[number]))) == len(expected)]
     return [
         [items[place] for items in alike if _may_differ(items[place], array)]
         for place, array in enumerate(expected)
@@ -119,12 +119,12 @@ def _may_differ(other: NDArray[Any], expected: NDArray[Any]) -> bool:
     return other is not expected and other.shape == expected.shape
 
 
-def _arrays(result: Any) -> Iterator[NDArray[Any]]:
+def arrays_in(result: Any) -> Iterator[NDArray[Any]]:
     """ORT gives sequences as lists, maps as dicts, and an absent optional as None."""
     if isinstance(result, dict):
         yield from (np.array(list(result)), np.array(list(result.values())))
     elif isinstance(result, list):
-        yield from (array for item in result for array in _arrays(item))
+        yield from (array for item in result for array in arrays_in(item))
     elif result is not None:
         yield np.asarray(result)
 

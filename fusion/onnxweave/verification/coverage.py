@@ -76,6 +76,10 @@ class Sampler:
             raise self._plain
         return self._plain
 
+    @property
+    def samples_at_every_size(self) -> list[Sample]:
+        return self.samples and [*self.samples, *self._at_further_sizes()[0]]
+
     @functools.cached_property
     def coverage(self) -> Coverage:
         if not (samples := list(self.samples)):
@@ -83,7 +87,7 @@ class Sampler:
         models = [self.model, *filter(None, [self._other])]
         search = Search(models, [s.feeds for s in samples], self.workspace, self._inputs.static)
         runner = Runner(self.model, self.workspace)
-        further, unchecked = self._at_further_sizes(runner)
+        further, unchecked = self._at_further_sizes()
         for sample in further:
             search.count(sample.feeds)
         unchecked += self._seek(search)
@@ -133,15 +137,14 @@ class Sampler:
                 self._inputs = replace(self._inputs, caches=caches)
                 return
 
-    def _at_further_sizes(self, runner: Runner) -> tuple[list[Sample], list[str]]:
-        samples, refusals = [], []
+    def _at_further_sizes(self) -> tuple[list[Sample], list[str]]:
+        samples, refusals, runner = [], [], Runner(self.model, self.workspace)
         for shapes in self._inputs.cases[1:]:
             inputs = replace(self._inputs, cases=(shapes,), given={})
             try:
                 samples.append(self._first(runner, TYPICAL, generated.typical_samples(inputs)))
             except RunFailed as error:
                 refusals.append(f"the original does not run at {shapes_text(shapes)}: {error}")
-        runner.close()
         return samples, refusals
 
     def _unlike(self, search: Search) -> list[Goal]:

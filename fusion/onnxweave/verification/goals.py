@@ -58,7 +58,7 @@ class Condition:
     """Met if, for some element, `value` is `relation` to `other`.
 
     The relations are ONNX's Greater and Less; `outside`, for what is not within `other` of 0; `all`
-    and `none`, of booleans; and `smaller`, for fewer elements. `level` is no test but a figure.
+    and `none`, of booleans; and `smaller`, for fewer elements. `level` and `peak` are figures.
     """
 
     value: ir.Value

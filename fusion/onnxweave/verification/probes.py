@@ -119,6 +119,8 @@ class _Prober:
                 flag = add("Sub", size(other), size(value))
             case "level":  # Huge values do not swamp it, and it is never negative.
                 flag = add("Add", add("ReduceMean", add("Atan", as_float(value))), as_float(2.0))
+            case "peak":
+                flag = add("ReduceMax", add("Abs", str(value.name)))
             case relation:
                 flag = any_of(add(relation, as_float(value), as_float(other)))
         return add("Reshape", flag, self._constant(graph, [1], np.int64))

@@ -1,0 +1,121 @@
+"""The conversion from start to end: ranges, rules, accuracy, and the new model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxweave.analysis.dependences import operator_name
+from onnxweave.analysis.facts import Facts
+from onnxweave.errors import Unsupported
+from onnxweave.model import protos
+from onnxweave.model.input_shapes import Inputs, resolve_inputs
+from onnxweave.model.load import load
+from onnxweave.model.normalise import normalise
+from onnxweave.model.save import FilePath, save
+from onnxweave.model.workspace import Workspace, data_bytes, temporary_workspace
+from onnxweave.options import Options
+from onnxweave.passes.simplify import simplify
+from onnxweave.precision.accuracy import LIMIT, Accuracy, culprits, errors_of
+from onnxweave.precision.choose import Chooser
+from onnxweave.precision.findings import Findings
+from onnxweave.precision.operators import Floats
+from onnxweave.precision.ranges import find_ranges
+from onnxweave.precision.records import KeptNode
+from onnxweave.precision.rewrite import make_narrow
+from onnxweave.verification.coverage import Sampler
+from onnxweave.verification.runner import Runner
+from onnxweave.verification.samples import Feeds
+
+# The search for lossy nodes runs the model as often as fits this many bytes of weights.
+_WORK, _FEWEST_TRIALS, _MOST_TRIALS = 1 << 33, 8, 64
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """If no node could be converted, `model` is `original`."""
+
+    original: onnx.ModelProto
+    model: onnx.ModelProto
+    converted: int  # Nodes.
+    kept: Sequence[KeptNode]
+    errors: Mapping[str, float]  # By output, if every operator rounds its result.
+    decided: frozenset[str]  # The outputs that are not held to the limit: see `Accuracy`.
+    worst: float  # Of what is held to it.
+
+    def errors_of(
+        self, runs: Sequence[tuple[Feeds, Sequence[Any]]], workspace: Workspace
+    ) -> dict[str, float]:
+        """By output, of results that another form of the model gave."""
+        runner = Runner(self.original, workspace)
+        expected = (runner.run(feeds) for feeds, _ in runs)
+        return errors_of(list(self.errors), (results for _, results in runs), expected)
+
+
+def convert(
+    original: onnx.ModelProto, inputs: Inputs, workspace: Workspace, known: Findings | None = None
+) -> Conversion:
+    """`known` repeats an earlier conversion, whatever these samples show."""
+    sampler = Sampler(original, inputs, workspace)
+    if not (samples := [sample.feeds for sample in sampler.samples_at_every_size]):
+        raise Unsupported(
+            f"--precision fp16 must run the model on samples, but {sampler.notes[-1]}"
+        )
+    del sampler
+    model = normalise(original, workspace)
+    simplify(model, inputs.shapes)
+    facts = Facts.of(model.graph, inputs.shapes)
+    floats = Floats(model.graph, facts)
+    chooser = Chooser(model.graph, facts, floats)
+    findings = known or find_ranges(model, facts, floats, samples, workspace)
+    choice = chooser.choose(findings)
+    accuracy = Accuracy(model, chooser, floats, samples, workspace)
+    if accuracy.worst(errors := accuracy.errors(choice.narrow)) > LIMIT and not known:
+        names = [str(n.name) for n in choice.narrow if n.outputs[0] not in facts.constant]
+
+        def is_fine(some: set[str]) -> bool:
+            tried = replace(findings, lossy=tuple(set(names) - some))
+            return accuracy.worst(accuracy.errors(chooser.choose(tried).narrow)) <= LIMIT
+
+        findings = replace(findings, lossy=tuple(culprits(names, is_fine, _trials(original))))
+        choice = chooser.choose(findings)
+        errors = accuracy.errors(choice.narrow)
+    kept = [
+        KeptNode(
+            node=str(node.name),
+            operator=operator_name(node),
+            value=str(why.value.name),
+            cause=why.cause,
+            reason=why.reason,
+        )
+        for node, why in choice.kept.items()
+    ]
+    result = original
+    if choice.narrow:
+        make_narrow(model, choice.narrow, floats, workspace)
+        findings.record_in(result := workspace.serialize(model))
+    of_outputs = {name: errors[name] for name in accuracy.outputs}
+    judged = of_outputs, accuracy.decided, accuracy.worst(errors)
+    return Conversion(original, result, len(choice.narrow), kept, *judged)
+
+
+def convert_file(source: FilePath, target: FilePath, **options: Any) -> Conversion:
+    """Writes the converted model, with nothing fused."""
+    with temporary_workspace() as workspace:
+        loaded = load(Path(source), workspace)
+        graph = normalise(loaded.proto, workspace).graph
+        done = convert(
+            loaded.proto, resolve_inputs(graph, Options.from_keywords(options)), workspace
+        )
+        needed = [Path(source), *loaded.data_files]
+        save(done.model, workspace, Path(target), needed, external=bool(loaded.data_files))
+    return done
+
+
+def _trials(model: onnx.ModelProto) -> int:
+    weights = sum(map(data_bytes, protos.all_tensors(model)))
+    return max(min(_WORK // max(weights, 1), _MOST_TRIALS), _FEWEST_TRIALS)
