@@ -25,6 +25,7 @@ def count_launches(
     inputs: Path | None = None,
     library: Path | None = None,
     shares: Mapping[str, str] | None = None,
+    provider_options: Mapping[str, str] | None = None,
     cuda_graph: bool = False,
     trace: bool = False,
     emulate: Path | None = None,
@@ -37,6 +38,7 @@ def count_launches(
         *(f"--dim={name}={size}" for name, size in (dims or {}).items()),
         *(f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in (shapes or {}).items()),
         *(f"--share={given}={made}" for given, made in (shares or {}).items()),
+        *(f"--provider-option={key}={value}" for key, value in (provider_options or {}).items()),
         *(f"--{option}={Path(path).absolute()}" for option, path in files.items() if path),
         *(f"--{flag}" for flag, wanted in flags.items() if wanted),
     ]

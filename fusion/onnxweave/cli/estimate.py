@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections import defaultdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich import box
@@ -32,11 +32,19 @@ def estimate(
     target: TargetGpu = None,
     dim: Dim = None,
     shape: Shape = None,
+    provider_option: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE", help="Of the CUDA provider: prefer_nhwc=1 or fuse_conv_bias=1."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Estimate how long a model, fused or not, takes on a GPU. Nothing is run."""
     options = Options.from_text(dim=dim or (), shape=shape or (), target=target)
-    result = onnxweave.estimate(model, **vars(options))
+    settings = (text.partition("=") for text in provider_option or ())
+    provider = {key.strip(): value.strip() for key, _, value in settings}
+    result = onnxweave.estimate(model, provider_options=provider, **vars(options))
     if as_json:
         print(json.dumps(result, indent=1))
     else:

@@ -39,9 +39,17 @@ def product_time(
 
 @functools.lru_cache(1 << 14)
 def convolution_time(
-    batch: int, rows: int, columns: int, depth: int, input_bytes: int, unit: Unit, target: Target
+    batch: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    input_bytes: int,
+    unit: Unit,
+    target: Target,
+    *,
+    channels_last: bool = False,
 ) -> Time:
-    """One cuDNN call in NCHW: `batch` groups of `rows` filters, at `columns` output positions.
+    """One cuDNN call: `batch` groups of `rows` filters, at `columns` output positions.
 
     It is timed as cuBLAS's product of that shape, by whichever of cuDNN's ways is fastest.
     """
@@ -51,7 +59,7 @@ def convolution_time(
     best = _product(batch, columns, rows, depth, moved, weights, unit, target)
     times = [best.microseconds]
     has_windows = batch * depth * columns * item > input_bytes
-    if results and has_windows and unit in (Unit.TF32, Unit.HALF):
+    if results and has_windows and not channels_last and unit in (Unit.TF32, Unit.HALF):
         # Tensor cores need the channels innermost. One more pass is the least that this costs.
         times[0] += stream_time(2 * input_bytes, target).microseconds
         times.append(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -10,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxweave.cost.gpus import Target
+from onnxweave.forecast.provider import ProviderOptions
 from onnxweave.forecast.timeline import Forecast, Step
 from onnxweave.model import protos
 from onnxweave.model.input_shapes import Shapes, resolve_inputs
@@ -47,17 +49,23 @@ class Estimate(Case):
     notes: list[str]
 
 
-def estimate(model: str | os.PathLike[str], **options: Any) -> Estimate:
+def estimate(
+    model: str | os.PathLike[str],
+    *,
+    provider_options: Mapping[str, object] | None = None,
+    **options: Any,
+) -> Estimate:
     """How long one run of `model`, fused or not, would take on a GPU. Nothing is run.
 
     Of the `Options`, those that choose the GPU and the sizes apply: `target`, `dims` and `shapes`.
+    `provider_options` are the CUDA provider's: `prefer_nhwc` and `fuse_conv_bias`.
     """
     chosen = Options.from_keywords(options)
-    target = chosen.targets[0]
+    target, provider = chosen.targets[0], ProviderOptions.of(provider_options or {})
     with temporary_workspace() as workspace:
         proto = load(Path(model), workspace, hollow=True).proto
         sizes = resolve_inputs(_with_tensors_only(proto, workspace), chosen).cases
-        forecast = Forecast(proto, sizes[0], workspace)
+        forecast = Forecast(proto, sizes[0], workspace).under(provider)
         cases = [_case(forecast, shapes, target) for shapes in sizes]
     on_cpu = [launch["nodes"][-1] for launch in cases[0]["launches"] if launch["on_cpu"]]
     doubts = (

@@ -15,6 +15,7 @@ from onnxweave.forecast.operation import Operation
 _MOST_PACKED_ROWS = 16  # With more, MatMulNBits unpacks its weights for cuBLAS.
 _PACKED_COLUMNS = 8  # Of a block of its own kernel, one to a warp.
 _PACKED_STEP = 256  # Eight weights for each thread of the warp.
+_CHANNELS_FIRST = frozenset({"Conv", "ConvTranspose", "com.microsoft.FusedConv"})
 
 
 class Product(NamedTuple):
@@ -48,6 +49,7 @@ def _packed(op: Operation) -> Product:
 
 
 def _convolution(op: Operation) -> Product:
+    """Wherever the channels are, the filters come first."""
     (filters, *window), groups = op.shape(1), op.get("group", 1)
     return Product(groups, filters // groups, op.y.count // filters, math.prod(window))
 
@@ -95,7 +97,8 @@ def _gemm(op: Operation, product: Product, target: Target) -> list[Time]:
 
 
 def _convolve(op: Operation, product: Product, target: Target) -> list[Time]:
-    call = convolution_time(*product, op.x.bytes, op.x.unit, target)
+    is_last = op.name not in _CHANNELS_FIRST or bool(op.get("channels_last"))
+    call = convolution_time(*product, op.x.bytes, op.x.unit, target, channels_last=is_last)
     return [call, *_added_bias(op, 2, target)]
 
 
@@ -161,4 +164,5 @@ RULES: Mapping[str, Rule] = {
     "com.microsoft.FusedMatMul": Rule(_matmul, _multiply),
     "com.microsoft.MatMulBnb4": Rule(_packed, _multiply_packed),
     "com.microsoft.MatMulNBits": Rule(_packed, _multiply_packed),
+    "com.microsoft.NhwcConv": Rule(_convolution, _convolve),
 }

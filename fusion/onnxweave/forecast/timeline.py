@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from onnxweave.analysis.dependences import all_nodes, has_body
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.placement import LARGEST_HOST_CONSTANT
 from onnxweave.cost.gpus import Target
+from onnxweave.cost.libraries import stream_time
 from onnxweave.forecast.calls import plan_steps
 from onnxweave.forecast.cuda_rewrites import rewrite_for_cuda
 from onnxweave.forecast.halves import true_types
@@ -24,6 +26,7 @@ from onnxweave.forecast.operation import UNKNOWN, Operation, Tensor, operation_o
 from onnxweave.forecast.operators import is_free, operation_times, runs_on_cpu
 from onnxweave.forecast.optimiser import optimise
 from onnxweave.forecast.origins import origins
+from onnxweave.forecast.provider import ProviderOptions, Transposes
 from onnxweave.forecast.stand_ins import MARK
 from onnxweave.forecast.step import Step as Step
 from onnxweave.model import protos
@@ -81,7 +84,9 @@ class Forecast:
         last = {call.body[-1]: node for node, call in self._calls.items() if call.body}
         placed = (last.get(node, node) for node in nodes)  # A call comes when its body is done.
         outer = [node for node in dict.fromkeys(placed) if not str(node.name).startswith(MARK)]
-        names = origins(optimised.given, outer)
+        self._names = names = origins(optimised.given, outer)
+        self._outer, self._dtypes = outer, dtypes
+        self._provider, self._transposes = ProviderOptions(), Transposes((), facts)
         self._launching = {
             node: (str(node.name),) if node in self._calls else names[node]
             for node in outer
@@ -93,12 +98,24 @@ class Forecast:
         self._declared = {value: value.shape for value in opaque if value.shape is not None}
         self._last: _Sized | None = None
 
+    def under(self, provider: ProviderOptions) -> Forecast:
+        """For a session with these options."""
+        other = copy.copy(self)
+        inside = {node for call in self._calls.values() for node in call.body}
+        nodes = (node for node in self._outer if provider.prefer_nhwc and node not in inside)
+        other._provider, other._transposes = provider, Transposes(nodes, self._facts)
+        return other
+
     def steps(self, shapes: Shapes, target: Target) -> list[Step]:
         sized, target = self._sized(shapes), self.as_run(shapes, target)
         steps: list[Step] = []
         fetcher: ir.Node | None = None
-        for node, names in self._launching.items():
-            op = self._operation(node, sized)
+        turns = self._transposes
+        for node in self._outer:
+            steps += self._transposing(node, turns.before.get(node, ()), sized, target)
+            if (names := self._launching.get(node)) is None or node in turns.cancelled:
+                continue
+            op = self._provider.applied(turns.operation(node, self._operation(node, sized)))
             if node in self._calls and UNKNOWN not in op.inputs:
                 body = functools.partial(self._needs_of_call, node, sized)
                 arrived = steps[-1].prefetched_bytes if steps else 0
@@ -109,6 +126,7 @@ class Forecast:
             else:
                 times = operation_times(op, target)
                 steps += (Step(names, node.op_type, time, runs_on_cpu(op)) for time in times)
+            steps += self._transposing(node, turns.after.get(node, ()), sized, target)
         return steps
 
     def floor(self, shapes: Shapes, target: Target) -> float:
@@ -137,6 +155,14 @@ class Forecast:
     @property
     def control_flow(self) -> list[str]:
         return [str(node.name) for node in all_nodes(self._graph) if has_body(node)]
+
+    def _transposing(
+        self, node: ir.Node, values: Iterable[ir.Value], sized: _Sized, target: Target
+    ) -> Iterator[Step]:
+        for value in filter(self._facts.types.__contains__, values):
+            kind = self._facts.types[value]
+            tensor = Tensor(self._dtypes.get(value, kind.dtype), kind.shape).at(sized.case.size)
+            yield Step(self._names[node], "Transpose", stream_time(2 * tensor.bytes, target))
 
     def _symbolic(self, node: ir.Node) -> Operation:
         return self._operations[self._numbers[node]]
