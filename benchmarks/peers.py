@@ -1,25 +1,17 @@
-"""The benchmark models after other optimisers. Each step runs in a child process:
-
-python -m benchmarks.peers STEP SOURCE RESULT
-"""
+"""The benchmark models after other optimisers, which run where exports do."""
 
 from __future__ import annotations
 
 import fcntl
 import hashlib
-import logging
-import subprocess
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from importlib.metadata import version
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
-import onnx_ir as ir
 
-from models.fetch import cache_folder, fetch, options
-from onnxweave.runtime.ort import ort
+from models.fetch import ExportFailed, cache_folder, fetch, options, run_with_export_extra
 
 Chain = tuple[str, ...]
 
@@ -34,8 +26,6 @@ _FAMILIES = {
     "whisper-encoder": "bart",
     "t5-encoder": "t5",
 }
-_SECONDS = 900
-_PACKAGES = ("onnxruntime-gpu", "onnxscript", "onnxslim")
 
 
 def peer_models(name: str) -> dict[Chain, Path]:
@@ -56,7 +46,7 @@ def half_peer_models(name: str) -> dict[Chain, Path]:
 
 def peer_folder(name: str) -> Path:
     source = fetch(name).stat()
-    key = source.st_size, source.st_mtime_ns, options(name), list(map(version, _PACKAGES))
+    key = source.st_size, source.st_mtime_ns, options(name)
     folder = cache_folder() / f"{name}-peers-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
     folder.mkdir(exist_ok=True)
     return folder
@@ -78,12 +68,13 @@ def _graph(name: str, chain: Chain, folder: Path) -> Path | None:
     if not chain:
         _freeze(fetch(name), options(name)["dims"], staged)
     elif source := _graph(name, chain[:-1], folder):
-        command = sys.executable, "-m", __name__, chain[-1], source, staged
         try:
-            subprocess.run(command, check=True, capture_output=True, timeout=_SECONDS)
-        except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+            run_with_export_extra(name, "benchmarks.peer_steps", chain[-1], source, staged)
+        except ExportFailed as error:
+            if "ModuleNotFoundError" in str(error):
+                raise
             print(f"{name}: failed: {', '.join(chain)}", file=sys.stderr)
-            failure.write_bytes(error.stderr or b"")
+            failure.write_text(str(error))
             return None
     else:
         return None
@@ -113,73 +104,3 @@ def _freeze(path: Path, dims: Mapping[str, int], target: Path) -> None:
             if dim.dim_param in dims:
                 dim.dim_value = dims[dim.dim_param]
     onnx.save(model, target)
-
-
-def _onnxslim(source: Path, result: Path) -> None:
-    import onnxslim
-
-    onnx.save(onnxslim.slim(onnx.load(source)), result)
-
-
-def _onnxscript(source: Path, result: Path) -> None:
-    from onnxscript.rewriter.ort_fusions import optimize_for_ort
-
-    ir.save(optimize_for_ort(ir.load(source))[0], result)
-
-
-def _transformers(source: Path, result: Path, model_type: str) -> None:
-    from onnxruntime.transformers.fusion_options import FusionOptions
-    from onnxruntime.transformers.optimizer import optimize_model
-
-    options = FusionOptions(model_type)
-    options.use_raw_attention_mask(True)  # The default is wrong under left padding.
-    model = optimize_model(str(source), model_type, optimization_options=options, opt_level=0)
-    model.save_model_to_file(str(result))
-
-
-def _quick_transformers(source: Path, result: Path, model_type: str) -> None:
-    """As ORT's own scripts have it. BERT's mask becomes a length, which a fused kernel can take."""
-    from onnxruntime.transformers.fusion_options import FusionOptions
-    from onnxruntime.transformers.optimizer import optimize_model
-
-    options = FusionOptions(model_type)
-    options.use_multi_head_attention = model_type == "bart"
-    level = 0 if model_type == "unet" else None
-    model = optimize_model(str(source), model_type, optimization_options=options, opt_level=level)
-    model.save_model_to_file(str(result))
-
-
-def _fp16(source: Path, result: Path) -> None:
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    model = OnnxModel(onnx.load(source))
-    model.convert_float_to_float16(keep_io_types=True)
-    model.save_model_to_file(str(result))
-
-
-def _saved_by_ort(source: Path, result: Path) -> None:
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(result)
-    ort.InferenceSession(str(source), options, ["CPUExecutionProvider"])
-
-
-_STEPS: Mapping[str, Callable[..., None]] = {
-    "onnxslim": _onnxslim,
-    "onnxscript": _onnxscript,
-    "transformers": _transformers,
-    "quick-transformers": _quick_transformers,
-    "fp16": _fp16,
-    "ort": _saved_by_ort,
-}
-
-
-def apply(step: str, source: Path, result: Path) -> None:
-    """The transformers optimizer's steps end in a colon and the model type."""
-    name, *model_type = step.split(":")
-    _STEPS[name](source, result, *model_type)
-
-
-if __name__ == "__main__":
-    logging.disable()
-    apply(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))

@@ -45,7 +45,7 @@ def fetch(name: str) -> Path:
             elif model.origin == "fp16":
                 derive.half_precision(fetch(model.source), made)
             else:
-                _export(name, "models.export", name, made)
+                run_with_export_extra(name, "models.export", name, made)
             made.replace(path)
     return path
 
@@ -56,7 +56,7 @@ def fetch_decoder(name: str) -> Path:
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             made, cache = Path(scratch, name), Path(scratch, "downloads")
             flags = "-m", source, "-p", precision, "-e", "cuda", "-o", made, "-c", cache
-            _export(name, _BUILDER, *flags, "--extra_options", "hf_token=false")
+            run_with_export_extra(name, _BUILDER, *flags, "--extra_options", "hf_token=false")
             made.replace(folder)
     return folder
 
@@ -77,7 +77,7 @@ def options(name: str) -> dict[str, Any]:
     return {"inputs": path}
 
 
-def _export(name: str, module: str, *arguments: object) -> None:
+def run_with_export_extra(name: str, module: str, *arguments: object) -> None:
     python = os.environ.get("ONNXWEAVE_EXPORT_PYTHON", sys.executable)
     command, checkout = [python, "-m", module, *map(str, arguments)], Path(__file__).parents[1]
     variables = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}

@@ -1,0 +1,86 @@
+"""One step of another optimiser: python -m benchmarks.peer_steps STEP SOURCE RESULT
+
+It needs the `export` extra, and nothing of onnxweave.
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+
+def _onnxslim(source: Path, result: Path) -> None:
+    import onnxslim
+
+    onnx.save(onnxslim.slim(onnx.load(source)), result)
+
+
+def _onnxscript(source: Path, result: Path) -> None:
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+    ir.save(optimize_for_ort(ir.load(source))[0], result)
+
+
+def _transformers(source: Path, result: Path, model_type: str) -> None:
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    options = FusionOptions(model_type)
+    options.use_raw_attention_mask(True)  # The default is wrong under left padding.
+    model = optimize_model(str(source), model_type, optimization_options=options, opt_level=0)
+    model.save_model_to_file(str(result))
+
+
+def _quick_transformers(source: Path, result: Path, model_type: str) -> None:
+    """As ORT's own scripts have it. BERT's mask becomes a length, which a fused kernel can take."""
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    options = FusionOptions(model_type)
+    options.use_multi_head_attention = model_type == "bart"
+    level = 0 if model_type == "unet" else None
+    model = optimize_model(str(source), model_type, optimization_options=options, opt_level=level)
+    model.save_model_to_file(str(result))
+
+
+def _fp16(source: Path, result: Path) -> None:
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(onnx.load(source))
+    model.convert_float_to_float16(keep_io_types=True)
+    model.save_model_to_file(str(result))
+
+
+def _saved_by_ort(source: Path, result: Path) -> None:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(result)
+    ort.InferenceSession(str(source), options, ["CPUExecutionProvider"])
+
+
+_STEPS: Mapping[str, Callable[..., None]] = {
+    "onnxslim": _onnxslim,
+    "onnxscript": _onnxscript,
+    "transformers": _transformers,
+    "quick-transformers": _quick_transformers,
+    "fp16": _fp16,
+    "ort": _saved_by_ort,
+}
+
+
+def apply(step: str, source: Path, result: Path) -> None:
+    """The transformers optimizer's steps end in a colon and the model type."""
+    name, *model_type = step.split(":")
+    _STEPS[name](source, result, *model_type)
+
+
+if __name__ == "__main__":
+    logging.disable()
+    apply(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))
