@@ -1,13 +1,17 @@
 """One step of another optimiser: python -m benchmarks.peer_steps STEP SOURCE RESULT
 
-It needs the `export` extra, and nothing of onnxweave.
+It needs the `export` extra, and nothing of onnxweave. If the optimiser fails on the model, its
+error is left in place of RESULT, with the suffix .failed.
 """
 
 from __future__ import annotations
 
 import logging
 import sys
+import tempfile
+import traceback
 from collections.abc import Callable, Mapping
+from contextlib import chdir
 from pathlib import Path
 
 import onnx
@@ -78,9 +82,17 @@ _STEPS: Mapping[str, Callable[..., None]] = {
 def apply(step: str, source: Path, result: Path) -> None:
     """The transformers optimizer's steps end in a colon and the model type."""
     name, *model_type = step.split(":")
-    _STEPS[name](source, result, *model_type)
+    # ORT's tools leave files in the current folder.
+    with tempfile.TemporaryDirectory(dir=result.parent) as folder, chdir(folder):
+        try:
+            _STEPS[name](source, made := Path(folder, result.name), *model_type)
+            made.replace(result)
+        except (ImportError, OSError):
+            raise
+        except Exception:
+            result.with_suffix(".failed").write_text(traceback.format_exc())
 
 
 if __name__ == "__main__":
     logging.disable()
-    apply(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))
+    apply(sys.argv[1], Path(sys.argv[2]).resolve(), Path(sys.argv[3]).resolve())

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
 
-from models.fetch import ExportFailed, cache_folder, fetch, options, run_with_export_extra
+from models.fetch import cache_folder, fetch, options, run_with_export_extra
 
 Chain = tuple[str, ...]
 
@@ -60,25 +59,15 @@ def _graphs(name: str, chains: Sequence[Chain]) -> dict[Chain, Path]:
 
 
 def _graph(name: str, chain: Chain, folder: Path) -> Path | None:
-    """None if a step fails. That is remembered too, in a file with the step's output."""
+    """None if an optimiser fails on the model, which is remembered too."""
     path = folder / f"{'-'.join(chain) or 'frozen'}.onnx"
-    staged, failure = path.with_suffix(".new.onnx"), path.with_suffix(".failed")
-    if path.exists() or failure.exists():
-        return path if path.exists() else None
-    if not chain:
-        _freeze(fetch(name), options(name)["dims"], staged)
-    elif source := _graph(name, chain[:-1], folder):
-        try:
-            run_with_export_extra(name, "benchmarks.peer_steps", chain[-1], source, staged)
-        except ExportFailed as error:
-            if "ModuleNotFoundError" in str(error):
-                raise
-            print(f"{name}: failed: {', '.join(chain)}", file=sys.stderr)
-            failure.write_text(str(error))
-            return None
-    else:
-        return None
-    return staged.replace(path)
+    if not (path.exists() or path.with_suffix(".failed").exists()):
+        if not chain:
+            _freeze(fetch(name), options(name)["dims"], staged := folder / "staged.onnx")
+            staged.replace(path)
+        elif source := _graph(name, chain[:-1], folder):
+            run_with_export_extra(name, "benchmarks.peer_steps", chain[-1], source, path)
+    return path if path.exists() else None
 
 
 def _chains(family: str) -> list[Chain]:

@@ -183,7 +183,6 @@ void release_to(const Thread* thread, Clock* clock);
 void acquire_from(const Thread* thread, const Clock* clock);
 Clock* flag_clock(const Machine* machine, const void* host);
 void watch_row_load(Thread* thread, const uint8_t* host);
-void land_copy(Thread* thread, uint32_t offset, uint32_t size);
 EXPORT void onnxweave_emulator_watch(Thread* thread, const uint8_t* host, uint32_t size,
                                      uint32_t access, uint32_t line);
 

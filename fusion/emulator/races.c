@@ -139,11 +139,3 @@ EXPORT void onnxweave_emulator_watch_loads(Thread* thread, const uint8_t* host, 
   for (uint32_t i = 0; i < count; i++)
     onnxweave_emulator_watch(thread, host + loads[i][0], size, 0, loads[i][1]);
 }
-
-void land_copy(Thread* thread, uint32_t offset, uint32_t size) {
-  Machine* machine = thread->machine;
-  uint32_t shift = machine->program->cell_shift;
-  for (uint32_t cell = offset >> shift; cell < (offset + size) >> shift; cell++)
-    if (machine->shadow->stored[cell] >= STAMP_IN_FLIGHT)
-      machine->shadow->stored[cell] = machine->block.now | thread->state.index;
-}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -53,9 +53,11 @@ class Stages:
         self._advance(1)
 
     def each(self, items: Iterable[_Item], count: int) -> Iterator[_Item]:
-        for done, item in enumerate(items, start=1):
-            yield item
-            self._advance(min(done / (count + 1), 1))
+        """A generator is closed if the listener raises, so that no thread of its goes on."""
+        with closing(items) if isinstance(items, Generator) else nullcontext():
+            for done, item in enumerate(items, start=1):
+                yield item
+                self._advance(min(done / (count + 1), 1))
 
     def _advance(self, part: float) -> None:
         shares = list(self._shares.values())

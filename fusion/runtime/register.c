@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "driver.h"
@@ -10,7 +11,7 @@
 #include "tensors.h"
 
 // ORT finds an operator by its function's name, and runs the body of a name that is not here.
-enum { MAX_FUNCTIONS = 1024 };
+enum { MAX_FUNCTIONS_LOG2 = 10, MAX_FUNCTIONS = 1 << MAX_FUNCTIONS_LOG2 };
 
 typedef struct {
   OrtCustomOp callbacks;
@@ -20,7 +21,8 @@ typedef struct {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Registration operators[MAX_FUNCTIONS][PROVIDER_COUNT];
-static OrtCustomOpDomain* domain;  // Shared by all sessions, and never released.
+// The nth has the first 2^n names. They are shared by all sessions, and never released.
+static OrtCustomOpDomain* domains[MAX_FUNCTIONS_LOG2 + 1];
 
 // ---- The schema: Fused_N(code, dims, tensors...) -> tensors... ----
 
@@ -89,19 +91,26 @@ static const OrtCustomOp CALLBACKS = {
 
 // ---- Registration ----
 
-static OrtStatus* create_domain(void) {
-  OrtCustomOpDomain* made = NULL;
-  OrtStatus* status = ort.CreateCustomOpDomain("onnxweave", &made);
-  for (int number = 0; !status && number < MAX_FUNCTIONS; ++number) {
-    for (Provider provider = 0; !status && provider < PROVIDER_COUNT; ++provider) {
+static void describe_operators(void) {
+  for (int number = 0; number < MAX_FUNCTIONS; ++number) {
+    for (Provider provider = 0; provider < PROVIDER_COUNT; ++provider) {
       Registration* op = &operators[number][provider];
       *op = (Registration){.callbacks = CALLBACKS, .provider = provider};
       snprintf(op->name, sizeof op->name, "Fused_%d", number);
-      status = ort.CustomOpDomain_Add(made, &op->callbacks);
+    }
+  }
+}
+
+static OrtStatus* create_domain(int count, OrtCustomOpDomain** domain) {
+  OrtCustomOpDomain* made = NULL;
+  OrtStatus* status = ort.CreateCustomOpDomain("onnxweave", &made);
+  for (int number = 0; !status && number < count; ++number) {
+    for (Provider provider = 0; !status && provider < PROVIDER_COUNT; ++provider) {
+      status = ort.CustomOpDomain_Add(made, &operators[number][provider].callbacks);
     }
   }
   if (!status) {
-    domain = made;
+    *domain = made;
   } else if (made) {
     ort.ReleaseCustomOpDomain(made);
   }
@@ -122,6 +131,16 @@ static void read_setting(const OrtSessionOptions* options, const char* key, char
   size_t size = PATH_MAX;
   text[0] = '\0';
   ort_ignore(ort.GetSessionConfigEntry(options, key, text, &size));
+}
+
+// Each name costs each session about 50 us to open, which adds up over thousands of checks.
+static int domain_number(const OrtSessionOptions* options) {
+  char text[PATH_MAX];
+  read_setting(options, "onnxweave.functions", text);
+  long count = strtol(text, NULL, 10);
+  int number = count > 0 ? 0 : MAX_FUNCTIONS_LOG2;
+  while (number < MAX_FUNCTIONS_LOG2 && 1 << number < count) ++number;
+  return number;
 }
 
 // A folder's config names the library on every machine, also on one that cannot use it.
@@ -146,10 +165,13 @@ __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(OrtSessionOp
 
   OrtStatus* status = NULL;
   pthread_mutex_lock(&lock);
-  if (!domain) {
+  if (!*operators[0][0].name) {
     ort_connect(table);
-    status = create_domain();
+    describe_operators();
   }
+  int number = domain_number(options);
+  if (!domains[number]) status = create_domain(1 << number, &domains[number]);
+  OrtCustomOpDomain* domain = domains[number];
   pthread_mutex_unlock(&lock);
   return status || stands_aside(options) ? status : ort.AddCustomOpDomain(options, domain);
 }

@@ -9,6 +9,7 @@ import onnxweave
 from onnxweave.cuda.driver import Gpu, examine, local_gpu
 from onnxweave.emulator import driver_library
 from onnxweave.runtime import sessions
+from onnxweave.runtime.format import function_count
 from onnxweave.runtime.ort import ort
 from tests.runtime.helpers import expected_sum, fused_model, sum_feeds, sum_plan
 
@@ -149,3 +150,13 @@ sys.addaudithook(watch)
 import onnxweave.runtime.sessions
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1"]
+
+
+@pytest.mark.parametrize("number", [0, 1, 4, 1023])
+def test_a_session_that_is_told_how_many_functions_there_are_still_runs_the_last(number):
+    fused = fused_model(sum_plan(), number=number)
+    count = function_count(node.op_type for node in fused.graph.node)
+    stored = fused.SerializeToString()
+    assert ran_kernels(sessions.device_session(stored, "emulator", functions=count))
+    if number:
+        assert not ran_kernels(sessions.device_session(stored, "emulator", functions=1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -24,6 +25,8 @@ _EVALUATED = frozenset(
     Reciprocal ReduceProd Reshape Sin Slice Sqrt Squeeze Sub Tile Transpose Trilu Unsqueeze
     Where""".split()  # noqa: SIM905
 )
+
+_FILTERS = threading.Lock()  # Those of warnings are the whole process's.
 
 
 def is_foldable(node: ir.Node) -> bool:
@@ -55,7 +58,7 @@ def evaluate_constant(
         [proto], "fold", [untyped(str(n)) for n in feeds], [untyped(proto.output[0])]
     )
     try:
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        with _FILTERS, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             (result,) = ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds)  # type: ignore[arg-type]
     except Exception:  # It raises anything, and ORT will name a real fault in its turn.
         return []

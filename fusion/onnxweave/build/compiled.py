@@ -14,6 +14,7 @@ from onnxweave.build.launch_plan import launch_plan
 from onnxweave.build.prefetch import Prefetch, prefetches, with_variant
 from onnxweave.build.sharing import Weaving, typical_variants
 from onnxweave.errors import Error, Unsupported
+from onnxweave.parallel import in_parallel
 from onnxweave.planner.calls import Call, call_of
 from onnxweave.planner.plan import Plan
 from onnxweave.planner.policy import Rejections
@@ -73,16 +74,17 @@ def compile_plan(plan: Plan, weaving: Weaving, stage: Stages) -> Compiled:
     def assemble(call: BuiltCall) -> BuiltCall:
         return replace(call, code=kernels.assembled(call.code, weaving.architectures))
 
-    def each(step: Callable[[Any], Any], given: Mapping[Any, Any]) -> dict[Any, Any]:
-        return {key: _tried(step, item) for key, item in stage.each(given.items(), len(given))}
+    def each(step: Callable[[Any], Any], given: Mapping[Any, Any], mapped: Any = map) -> Any:
+        results = mapped(partial(_tried, step), given.values())
+        return dict(zip(given, stage.each(results, len(given)), strict=True))
 
     with stage("generate"):
-        results = each(generate, _kinds(plan))
+        results = each(generate, _kinds(plan), in_parallel)
     with stage("weave"):
         results = each(lambda sites: kernels.linked(kernels.weave(sites, weaving)), results)
         calls = _built(plan, results, weaving)
     with stage("assemble"):
-        return _compiled(plan, each(assemble, calls))
+        return _compiled(plan, each(assemble, calls, in_parallel))
 
 
 def _tried(step: Callable[[Any], Any], given: Any) -> Any:

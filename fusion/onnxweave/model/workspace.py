@@ -6,6 +6,7 @@ import copy
 import itertools
 import math
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,7 @@ _ZEROS = "onnxweave-zeros"  # A sparse file.
 _MATRIX_BYTES = 1 << 18
 # Large tensors of these may be masks or positions, whose values decide what ORT makes of a graph.
 _MEANINGFUL = (onnx.TensorProto.BOOL, onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+_APPENDING = threading.Lock()
 
 
 class Workspace:
@@ -148,7 +150,7 @@ def read_external(tensor: onnx.TensorProto, folder: Path) -> Iterator[bytes]:
 
 
 def append_external(tensor: onnx.TensorProto, chunks: Iterable[bytes], path: Path) -> None:
-    with path.open("ab") as file:
+    with _APPENDING, path.open("ab") as file:
         file.write(bytes(-file.tell() % 4096))  # ORT maps a tensor only from the start of a page.
         offset = file.tell()
         file.writelines(chunks)

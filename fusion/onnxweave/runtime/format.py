@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from onnxweave.cuda.targets import capability
@@ -37,6 +37,12 @@ def function_name(number: int) -> str:
     if not 0 <= number < MAX_FUNCTIONS:
         raise Unsupported(f"a model can hold at most {MAX_FUNCTIONS} different fused kernels")
     return f"Fused_{number}"
+
+
+def function_count(names: Iterable[str]) -> int:
+    """How many of the library's names reach to the last of these."""
+    numbers = (re.fullmatch(r"Fused_(\d{1,4})", name) for name in names)
+    return max((int(number[1]) + 1 for number in numbers if number), default=1)
 
 
 def pack_code(ptx: str, cubins: Sequence[Cubin], other_ptx: Sequence[str] = ()) -> bytes:

@@ -17,6 +17,7 @@ from onnxweave.cuda.libraries import CUDNN, LINKED, load_libraries, opens
 from onnxweave.errors import Error, InvalidInput, Unsupported
 from onnxweave.genai import model_file
 from onnxweave.runtime.flags import Card, Flag
+from onnxweave.runtime.format import MAX_FUNCTIONS
 from onnxweave.runtime.library import library_path
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.priorities import Claim, ScheduledSession, Seat
@@ -30,6 +31,7 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 
 _DRIVER_SETTING = "onnxweave.driver"
 _FLAG_SETTING = "onnxweave.flag"
+_FUNCTIONS_SETTING = "onnxweave.functions"
 _ERRORS_ONLY = 3
 # The status of a file that is no model differs between releases of ORT.
 _BAD_INPUT_SIGNS = ("INVALID_", "NO_MODEL", "Load model from", "Failed to load model")
@@ -91,12 +93,17 @@ def device_session(
     device: Literal["emulator", "gpu"],
     sess_options: ort.SessionOptions | None = None,
     flag: int | None = None,
+    functions: int = MAX_FUNCTIONS,
 ) -> ort.InferenceSession:
     """A session on the CPU provider whose fused calls run on `device`, between copies.
 
     With `flag`, preemptible kernels run in that form, under a flag that keeps this value.
+    It opens sooner if told that the model calls only the first few `functions`.
     """
     driver = _driver(device)
+    if functions < MAX_FUNCTIONS:
+        sess_options = sess_options or ort.SessionOptions()
+        sess_options.add_session_config_entry(_FUNCTIONS_SETTING, str(functions))
     fixed = None if flag is None else _fixed_flag(driver, flag)
     return _open(model, _with_library(sess_options, driver, fixed), CPU_PROVIDER)
 

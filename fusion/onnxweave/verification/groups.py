@@ -23,6 +23,7 @@ from onnxweave.errors import Error, Unsupported
 from onnxweave.kernels.lower import spread_choices
 from onnxweave.kernels.matrix.precision import uses_tf32
 from onnxweave.model.workspace import Workspace
+from onnxweave.parallel import in_parallel
 from onnxweave.planner.calls import Call
 from onnxweave.planner.policy import Rejections
 from onnxweave.planner.regions import Site
@@ -34,6 +35,7 @@ from onnxweave.verification.coverage import Sample
 from onnxweave.verification.group_sizes import at_other_sizes
 from onnxweave.verification.in_place import InPlace
 from onnxweave.verification.intermediates import real_inputs, with_weights
+from onnxweave.verification.pieces import is_large
 from onnxweave.verification.records import Comparison, problem
 from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner
@@ -90,18 +92,25 @@ def check_groups(
     for sample in samples:
         for call, inputs in real_inputs(model, calls, sample.feeds, workspace):
             real[call.name].append((sample.kind, inputs))
-    for first, *others in alike.values():
+
+    def checks(equals: Sequence[BuiltCall]) -> Iterator[Comparison | Unchecked]:
+        first, *others = equals
         checker = _Checker(model, first, facts, workspace, device)
         try:
             yield from checker.check_thoroughly(real.pop(first.name, []))
         except RunFailed as error:
             reason = f"no inputs to check it with are known: {error}"
-            yield from (Unchecked(call.name, reason) for call in (first, *others))
-            continue
+            yield from (Unchecked(call.name, reason) for call in equals)
+            return
         for call in others:
             for kind, inputs in real.pop(call.name, []):
                 with suppress(RunFailed):
                     yield from checker.check(call, kind, with_weights(call, inputs), runners=1)
+
+    # Several groups of a large model would take too much memory.
+    is_small = device == "emulator" and not is_large(model)
+    for results in in_parallel(lambda equals: list(checks(equals)), alike.values(), is_small):
+        yield from results
 
 
 class _Checker:

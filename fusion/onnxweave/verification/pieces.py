@@ -22,6 +22,10 @@ from onnxweave.runtime.ort import ort
 LARGE_BYTES = 1 << 29  # Of the main graph's weights. A piece has about a quarter of that.
 
 
+def is_large(model: onnx.ModelProto) -> bool:
+    return sum(map(data_bytes, protos.all_tensors(model))) > LARGE_BYTES
+
+
 def needs_pieces(model: onnx.ModelProto) -> bool:
     """Only tensors of numbers can pass between two."""
     graph, others = model.graph, ("Sequence", "Optional", "String")

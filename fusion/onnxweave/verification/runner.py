@@ -26,10 +26,11 @@ from onnxweave.errors import Error, InvalidInput
 from onnxweave.model import protos
 from onnxweave.model.precision import widened_around_calls, widened_with_rounding
 from onnxweave.model.workspace import Workspace, data_bytes
+from onnxweave.runtime.format import MAX_FUNCTIONS, function_count
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import device_session
 from onnxweave.verification.expansions import expand
-from onnxweave.verification.pieces import Pieces, needs_pieces, release_freed_memory
+from onnxweave.verification.pieces import Pieces, is_large, needs_pieces, release_freed_memory
 from onnxweave.verification.presents import presents_of
 from onnxweave.verification.samples import Feeds
 from onnxweave.verification.session_options import lean_options
@@ -81,7 +82,8 @@ class Runner:
         else:
             model = widened_with_rounding(model, workspace, _BFLOAT16)
         self._path = workspace.write(model)
-        self._in_pieces = needs_pieces(model)
+        self._in_pieces, self._functions = needs_pieces(model), _functions_called(model)
+        self._is_large, self._opening = is_large(model), threading.Lock()
         self._session: ort.InferenceSession | Pieces | None = None
         # What the first run of an original may take. Later ones must not fail on a near miss.
         self.first_limit = _loop_seconds(model)
@@ -89,12 +91,13 @@ class Runner:
 
     def run(self, feeds: Feeds, seconds: float | None = None) -> list[Any]:
         with ort_failures(self._workspace, self._device):
-            if self._session is None or self._is_random:  # A session's generators move on.
-                self._session = (
-                    Pieces(self._path, self._open) if self._in_pieces else self._open(self._path)
-                )
-            results = _stoppable_run(self._session, self._rounded(feeds), seconds or self._limit)
+            results = _stoppable_run(self._opened(), self._rounded(feeds), seconds or self._limit)
         return self._defined(results)
+
+    @property
+    def runs_in_parallel(self) -> bool:
+        """Not if memory is short, nor with a Loop, whose limits watch the whole process."""
+        return self._device == "emulator" and not (self._is_large or self._limit)
 
     def close(self) -> None:
         """Until the next run. Each open session maps all of the weights."""
@@ -119,8 +122,16 @@ class Runner:
         with job.open("rb") as file:
             return [self._defined(results) for results in pickle.load(file)]
 
+    def _opened(self) -> ort.InferenceSession | Pieces:
+        with self._opening:
+            if self._session is None or self._is_random:  # A session's generators move on.
+                self._session = (
+                    Pieces(self._path, self._open) if self._in_pieces else self._open(self._path)
+                )
+            return self._session
+
     def _open(self, path: Path) -> ort.InferenceSession:
-        return open_session(path, self._device, self._optimised, self._flag)
+        return open_session(path, self._device, self._optimised, self._flag, self._functions)
 
     def _defined(self, results: list[Any]) -> list[Any]:
         for number, present in self._presents.items():
@@ -136,11 +147,15 @@ class Runner:
 
 
 def open_session(
-    path: Path, device: Device | None, optimised: bool = False, flag: int | None = None
+    path: Path,
+    device: Device | None,
+    optimised: bool = False,
+    flag: int | None = None,
+    functions: int = MAX_FUNCTIONS,
 ) -> ort.InferenceSession:
     options = lean_options(optimised)
     if device:
-        return device_session(path, device, options, flag)
+        return device_session(path, device, options, flag, functions)
     return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"], enable_fallback=False)
 
 
@@ -154,6 +169,10 @@ def ort_failures(workspace: Workspace, device: Device | None) -> Iterator[None]:
         if device == "gpu":
             raise_if_gpu_failed(error)
         raise RunFailed(workspace.tidy(error)) from None
+
+
+def _functions_called(model: onnx.ModelProto) -> int:
+    return function_count(node.op_type for node in protos.all_nodes(model))
 
 
 def _exposed(model: onnx.ModelProto, names: Iterable[str]) -> dict[str, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import onnx
@@ -11,6 +12,7 @@ import onnx
 from onnxweave.errors import InvalidInput
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.workspace import Workspace
+from onnxweave.parallel import in_parallel
 from onnxweave.verification.compare import ALL_NOISE, Verdict
 from onnxweave.verification.coverage import Sample, Sampler, too_long
 from onnxweave.verification.probes import has_branches, with_branches
@@ -61,7 +63,7 @@ class Original(Sampler):
     ) -> Iterator[Comparison]:
         for model, samples in self._forms(fused):
             runner = Runner(model, self.workspace, device)
-            results = [_outcome(runner, sample) for sample in samples]
+            results = [*in_parallel(partial(_outcome, runner), samples, runner.runs_in_parallel)]
             runner.close()
             for sample, actual in zip(samples, results, strict=True):
                 yield from self._judged("model", device, sample, actual, tf32, may_be_chaotic)
