@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import chdir
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -52,6 +53,21 @@ def _quick_transformers(source: Path, result: Path, model_type: str) -> None:
     model.save_model_to_file(str(result))
 
 
+def _mend_unet_heads() -> None:
+    """ORT 1.32 calls int() on an array of one element, which NumPy 2.4 refuses."""
+    from onnxruntime.transformers.fusion_attention_unet import FusionAttentionUnet
+
+    given = FusionAttentionUnet.get_num_heads
+
+    def heads(self: Any, reshape: onnx.NodeProto, is_torch2: bool = False) -> Any:
+        try:
+            return given(self, reshape, is_torch2)
+        except TypeError:
+            return self.model.get_constant_value(self.model.get_parent(reshape, 1).input[2]).item()
+
+    FusionAttentionUnet.get_num_heads = heads
+
+
 def _fp16(source: Path, result: Path) -> None:
     from onnxruntime.transformers.onnx_model import OnnxModel
 
@@ -82,6 +98,8 @@ _STEPS: Mapping[str, Callable[..., None]] = {
 def apply(step: str, source: Path, result: Path) -> None:
     """The transformers optimizer's steps end in a colon and the model type."""
     name, *model_type = step.split(":")
+    if model_type == ["unet"]:
+        _mend_unet_heads()
     # ORT's tools leave files in the current folder.
     with tempfile.TemporaryDirectory(dir=result.parent) as folder, chdir(folder):
         try:

@@ -46,7 +46,8 @@ def plan_steps(
                 needs = body() if body and not steps else _streaming(plan.outputs, evaluate)
                 members = [_guessed_work(step, needs, plan, evaluate)]
             time = time_in_turn(members, target, step.strategy, 0 if steps else arrived)
-            steps.append(Step((name,), FUSED, time, prefetched_bytes=prefetched_bytes(members)))
+            blocks = sum(evaluate(work.blocks) for work in members if not work.is_prefetch)
+            steps.append(Step((name,), FUSED, time, False, prefetched_bytes(members), blocks))
     return steps
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -63,9 +63,8 @@ def estimate(
     chosen = Options.from_keywords(options)
     target, provider = chosen.targets[0], ProviderOptions.of(provider_options or {})
     with temporary_workspace() as workspace:
-        proto = load(Path(model), workspace, hollow=True).proto
-        sizes = resolve_inputs(_with_tensors_only(proto, workspace), chosen).cases
-        forecast = Forecast(proto, sizes[0], workspace).under(provider)
+        forecast, sizes = forecast_of(Path(model), chosen, workspace)
+        forecast = forecast.under(provider)
         cases = [_case(forecast, shapes, target) for shapes in sizes]
     on_cpu = [launch["nodes"][-1] for launch in cases[0]["launches"] if launch["on_cpu"]]
     doubts = (
@@ -81,6 +80,15 @@ def estimate(
         "cases": cases,
         "notes": [f"{doubt}: {_some(names)}" for doubt, names in doubts if names],
     }
+
+
+def forecast_of(
+    model: Path, options: Options, workspace: Workspace
+) -> tuple[Forecast, Sequence[Shapes]]:
+    """With the typical sizes."""
+    proto = load(model, workspace, hollow=True).proto
+    sizes = resolve_inputs(_with_tensors_only(proto, workspace), options).cases
+    return Forecast(proto, sizes[0], workspace), sizes
 
 
 def _with_tensors_only(model: onnx.ModelProto, workspace: Workspace) -> ir.Graph:

@@ -20,6 +20,7 @@ class Step:
     time: Time
     on_cpu: bool = False
     prefetched_bytes: int = 0  # Of the next launch's weights. Their time is part of this one's.
+    blocks: int = 0  # Of a kernel of ours, without any that only prefetch.
 
 
 def microseconds(steps: Iterable[Step]) -> float:
