@@ -126,10 +126,11 @@ def main() -> int:
         for peer in estimates_of(half_peer_models(name)) if given.peers else ():
             print("".join(f"{peer[gpu].microseconds:12.0f}" for gpu in GPUS), peer[GPUS[0]])
     passed = True
-    for mode, goal in ((mode, goal) for mode in modes for goal in goals(rows, mode)):
-        verdict = f"goal {goal.limit}{' MISSED' * (not goal.is_met)}"
-        print(f"{mode:6}{goal.what:40}{goal.value:8.2f}  {verdict}")
-        passed &= goal.is_met
+    for mode in modes:
+        for goal in goals(rows, mode):
+            verdict = f"goal {goal.limit}{' MISSED' * (not goal.is_met)}"
+            print(f"{mode:6}{goal.what:40}{goal.value:8.2f}  {verdict}")
+            passed &= goal.is_met
     return int(not passed)
 
 

@@ -48,8 +48,8 @@ def _quick_transformers(source: Path, result: Path, model_type: str) -> None:
 
     options = FusionOptions(model_type)
     options.use_multi_head_attention = model_type == "bart"
-    level = 0 if model_type == "unet" else None
-    model = optimize_model(str(source), model_type, optimization_options=options, opt_level=level)
+    # At fixed sizes, the folding of a higher level would hide attention's pattern from it.
+    model = optimize_model(str(source), model_type, optimization_options=options, opt_level=0)
     model.save_model_to_file(str(result))
 
 

@@ -82,7 +82,7 @@ def _quick_chains(family: str) -> list[Chain]:
         return [(), ("onnxslim",)]
     quick, slim, script = f"quick-transformers:{family}", "onnxslim", "onnxscript"
     alone: list[Chain] = [(slim,), (script,), (quick,)]
-    pairs = [(slim, script), (slim, quick), (slim, f"transformers:{family}"), (script, quick)]
+    pairs = [(slim, script), (slim, quick), (script, quick)]
     return [*alone, *pairs, (slim, script, quick)]
 
 
