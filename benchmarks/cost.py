@@ -1,7 +1,7 @@
 """What optimising costs in time, memory and file size, on two cores with a cold cache.
 
-python -m benchmarks.cost [minilm] [piper] [nodes] [smollm2] [memory]. The exit status is 1 if a
-goal is missed.
+python -m benchmarks.cost [minilm] [densenet] [piper] [nodes] [smollm2] [memory]. The exit status
+is 1 if a goal is missed.
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ class Figure:
 @dataclass(frozen=True)
 class Run:
     seconds: float
+    cpu_seconds: float
     peak_bytes: int
 
 
@@ -45,14 +46,19 @@ def _run(command: str, model: Path, folder: Path, *more: str) -> Run:
     arguments += [f"--arch={arch}" for arch in DEFAULT_ARCHITECTURES]
     arguments += [f"--output={folder / 'fused.onnx'}"] if command == "optimize" else []
     environment = {**os.environ, "ONNXWEAVE_CACHE_DIR": str(folder / "cache")}
-    start, peak = time.perf_counter(), 0
+    start, used, peak = time.perf_counter(), _cpu_seconds(), 0
     with subprocess.Popen(arguments, env=environment, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             peak = max(peak, _resident_bytes(process.pid))
             time.sleep(0.02)
     if process.returncode:
         raise SystemExit(f"onnxweave {command} failed on {model.name}")
-    return Run(time.perf_counter() - start, peak)
+    return Run(time.perf_counter() - start, _cpu_seconds() - used, peak)
+
+
+def _cpu_seconds() -> float:
+    """Of the child processes that have ended."""
+    return os.times().children_user + os.times().children_system
 
 
 def _resident_bytes(pid: int) -> int:
@@ -68,7 +74,7 @@ def _resident_bytes(pid: int) -> int:
 def _flags(name: str) -> list[str]:
     given = options(name)
     dims = [f"--dim={dim}={size}" for dim, size in given.get("dims", {}).items()]
-    return dims or [f"--inputs={given['inputs']}"]
+    return [f"--inputs={given['inputs']}"] if "inputs" in given else dims
 
 
 def _code_size(name: str, folder: Path) -> Figure:
@@ -80,9 +86,10 @@ def _code_size(name: str, folder: Path) -> Figure:
     )
 
 
-def _optimised(name: str, goal: float | None, folder: Path) -> Iterator[Figure]:
-    run = _run("optimize", fetch(name), folder, *_flags(name))
+def _optimised(name: str, goal: float | None, folder: Path, *more: str) -> Iterator[Figure]:
+    run = _run("optimize", fetch(name), folder, *_flags(name), *more)
     yield Figure(f"{name}: seconds to optimise and verify", run.seconds, goal)
+    yield Figure(f"{name}: CPU seconds", run.cpu_seconds)
     yield _code_size(name, folder)
 
 
@@ -110,6 +117,7 @@ def _memory(folder: Path) -> Iterator[Figure]:
 
 BENCHMARKS: Mapping[str, Callable[[Path], Iterator[Figure]]] = {
     "minilm": lambda folder: _optimised("minilm", 30, folder),
+    "densenet": lambda folder: _optimised("densenet", 60, folder, "--matmul=own"),
     "piper": _piper,
     "nodes": _nodes,
     "smollm2": lambda folder: _optimised("smollm2", 120, folder),

@@ -46,8 +46,8 @@ class Goal:
 
 def ours(name: str, matmul: str, is_static: bool) -> tuple[SetUps, dict[str, str]]:
     """From the fp32 model, with one plan for the default targets. Also each call's operators."""
-    given = onnxweave.Options(**options(name), precision="fp16", matmul=matmul, static=is_static)
-    with planned(fetch(name), given) as result:
+    given = {**options(name), "precision": "fp16", "matmul": matmul, "static": is_static}
+    with planned(fetch(name), onnxweave.Options(**given)) as result:
         calls = {call.name: " ".join(node.op_type for node in call.nodes) for call in result.calls}
         return with_best_options((matmul,), result.after, result.policy.cases[0]), calls
 
