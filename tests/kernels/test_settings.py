@@ -26,8 +26,6 @@ def test_each_setting_gives_another_kernel_and_the_first_the_default(case):
     tuned = [kernels.tuned(choice.setting) for choice in sampled]
     assert tuned[0].text == kernels.text
     assert len({one.text for one in tuned}) == len(tuned) > 2
-    for choice, one in zip(sampled, tuned, strict=True):
-        assert len(one.launches) == 1 + (choice.setting.get("chunks", 1) > 1)
     for choice, one in zip(sampled[1:3], tuned[1:3], strict=True):
         (kernel, *_), *_ = one.check().calls(one.feeds(dims))[0]
         assert (kernel.grid[0], kernel.block[0]) == (choice.blocks, choice.threads)

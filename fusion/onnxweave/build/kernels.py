@@ -14,6 +14,7 @@ from onnxweave.cuda.assemble import Cubin, assemble
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.cuda.targets import PTX_ARCHITECTURE, capability
 from onnxweave.kernels.generate import ENTRY, Source
+from onnxweave.kernels.matrix.tiles import SHARED_BYTES
 from onnxweave.kernels.variants import Variant
 from onnxweave.planner.regions import Site
 from onnxweave.runtime.format import pack_code
@@ -26,6 +27,12 @@ class Woven:
     variant: Variant
     fused: Fused
     preemptible: Form | None = None
+
+    def forms(self) -> Iterator[Woven]:
+        """Itself, and then the same kernel for a GPU that has too little shared memory for that."""
+        yield self
+        if tight := self.variant.tight:  # Its members lie over one another in shared memory.
+            yield Woven(tight, replace(self.fused, shared_bytes=SHARED_BYTES), self.preemptible)
 
 
 Kernels = Sequence[Sequence[Woven]]  # For each launch of a site, its variants.
@@ -42,7 +49,7 @@ class Code:
 
 def member(source: Source) -> Member:
     ptx = compile_ptx(source.text, source.arch)
-    return Member(ptx, ENTRY, (source.blocks, 1, 1), (source.threads, 1, 1))
+    return Member(ptx, ENTRY, (source.blocks, 1, 1), (source.threads, 1, 1), source.shared_bytes)
 
 
 def outline(sites: Sequence[Site], weaving: Weaving) -> Code:
@@ -64,7 +71,8 @@ def _outlined(sharing: Sharing) -> Woven:
         strategy, reason = "partition", f"{verdict}: {demand.outlook()}."
     blocks, threads = zip(*((s.blocks, s.threads) for s in variant.sources), strict=True)
     grid, block = (sum(blocks), 1, 1), (max(threads), 1, 1)
-    return Woven(variant, Fused("", ENTRY, grid, block, 0, (), strategy, reason))
+    shared_bytes = max(source.shared_bytes for source in variant.sources)
+    return Woven(variant, Fused("", ENTRY, grid, block, shared_bytes, (), strategy, reason))
 
 
 def weave(sites: Sequence[Site], weaving: Weaving) -> list[Kernels]:
@@ -76,7 +84,8 @@ def weave(sites: Sequence[Site], weaving: Weaving) -> list[Kernels]:
             members, sharing.strategy, next(names), arch, max_registers=cap, demand=sharing.demand
         )
         assert isinstance(made.shared_bytes, int)
-        check_shared_memory(made.strategy, made.shared_bytes, weaving.architectures)
+        if not sharing.variant.tight:
+            check_shared_memory(made.strategy, made.shared_bytes, weaving.architectures)
         return replace(made, reason=sharing.reason or made.reason)
 
     def forms(sharing: Sharing) -> Iterator[tuple[Variant, Fused]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -104,12 +104,21 @@ class _BranchWriter:
         for tensor, size in enumerate(scratch_bytes(region), len(region.tensors)):
             pointers[tensor] = self._new_scratch(bound(size))
 
-        def launch(kernel: Woven) -> Launch:
+        def own_scratch(variants: Sequence[Woven]) -> dict[int, Pointer]:
+            """For each member that needs any, enough for all its variants."""
+            needs: dict[int, Size] = {}
+            for number, source in (s for one in variants for s in enumerate(one.variant.sources)):
+                if source.scratch_bytes != 0:
+                    needs[number] = sizes.maximum(needs.get(number, 0), source.scratch_bytes)
+            return {number: self._new_scratch(bound(size)) for number, size in needs.items()}
+
+        def launch(kernel: Woven, scratch: Mapping[int, Pointer]) -> Launch:
             fused, variant, arguments = kernel.fused, kernel.variant, list[Pointer | Scalar]()
             counters = 0
-            for source in variant.sources:
+            for number, source in enumerate(variant.sources):
                 arguments += (pointers[tensor] for tensor in source.tensors)
                 arguments += [Pointer("counter", counters)] if source.counters else []
+                arguments += [scratch[number]] if source.scratch_bytes != 0 else []
                 counters += source.counters
                 arguments += (Scalar(bound(v), 64 if b == 64 else 32) for v, b in source.scalars)
             arguments += (Scalar(bound(value), 32) for value in fused.extra_arguments)
@@ -132,4 +141,7 @@ class _BranchWriter:
                 strategy=fused.strategy,
             )
 
-        return [tuple(map(launch, variants)) for variants in kernels]
+        return [
+            tuple(launch(form, scratch) for kernel in variants for form in kernel.forms())
+            for variants, scratch in zip(kernels, map(own_scratch, kernels), strict=True)
+        ]

@@ -82,8 +82,13 @@ def _sharing(site: Site, variant: Variant, is_typical: bool, weaving: Weaving) -
     plain = Sharing(variant, weaving.strategy, register_cap=setting.get(REGISTERS) or None)
     if len(variant.sources) == 1:
         return plain
-    works = works_at(variant, Evaluator(site.region.typical))
     measured = dict(enumerate(STRATEGIES)).get(setting.get(STRATEGY) or -1)
+    if tight := variant.tight:
+        if (measured or weaving.strategy) in ("auto", "partition"):
+            reason = "Each block runs one member, so that it has all the shared memory."
+            return replace(plain, strategy="partition", reason=reason)
+        variant, plain = tight, replace(plain, variant=tight)
+    works = works_at(variant, Evaluator(site.region.typical))
     if measured and not _too_small(footprint(works, measured).shared_bytes, weaving.architectures):
         reason = "It was the fastest of the strategies that were timed."
         return replace(plain, strategy=measured, reason=reason)

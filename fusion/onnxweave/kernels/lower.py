@@ -12,7 +12,7 @@ from onnxweave.kernels.chunking import ALIGNED, Chunking, may_spread
 from onnxweave.kernels.dtypes import item_bytes
 from onnxweave.kernels.indexing import column_index, offset_of, split_index
 from onnxweave.kernels.loops import Axis, Nest, Shape, Store
-from onnxweave.kernels.matrix.lower import lower_product, lower_remainder, lower_split
+from onnxweave.kernels.matrix.lower import lower_product, lower_remainder
 from onnxweave.kernels.matrix.nests import MatrixNest
 from onnxweave.kernels.region import Part, Region, Spread
 from onnxweave.kernels.spread import spread, stages
@@ -68,8 +68,7 @@ def lower_region(region: Region) -> list[list[Nest | MatrixNest]]:
 
 def _lower_part(region: Region, part: Part, scratch: Iterator[int]) -> Sequence[Nest | MatrixNest]:
     if part.product is not None:
-        is_split = part.chunks > 1
-        return lower_split(region, part, scratch) if is_split else [lower_product(region, part)]
+        return [lower_product(region, part)]
     nest = lower_remainder(region, part) if part.routes else lower(region, part)
     if part.spread is None:
         return [nest]
@@ -80,13 +79,14 @@ def _lower_part(region: Region, part: Part, scratch: Iterator[int]) -> Sequence[
 def scratch_bytes(region: Region) -> list[Size]:
     """The size of each tensor that passes from one launch to a later one."""
     base = with_spreads(region)
-    if not any(part.spread or part.chunks > 1 for part in base.region.parts):
+    if not any(part.spread for part in base.region.parts):
         return []
     found = {
         store.tensor: product(axis.extent for axis in nest.axes) * item_bytes(store.value.dtype)
         for nests in lower_region(base.region)[:-1]
         for nest in nests
-        for store in (nest.row_stores if isinstance(nest, Nest) else nest.stores)
+        if isinstance(nest, Nest)
+        for store in nest.row_stores
     }
     return [base.outside(found[tensor]) for tensor in sorted(found)]
 

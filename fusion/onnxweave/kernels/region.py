@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from onnxweave.kernels.loops import Rows, TensorType
 from onnxweave.kernels.matrix.options import MatrixOptions
+from onnxweave.kernels.matrix.tiles import Norm
 from onnxweave.kernels.operators.base import Operator
 from onnxweave.sizes import Expr, Size, evaluate
 
@@ -47,6 +48,15 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class FoldedNorm:
+    """A product's left operand `result` is that norm of the tensor `source`."""
+
+    form: Norm
+    source: int
+    result: int
+
+
+@dataclass(frozen=True)
 class Spread:
     """Rows in chunks of `size` elements. Where `chunks` comes to 1, a single launch does it all."""
 
@@ -65,11 +75,11 @@ class Part:
 
     outputs: tuple[int, ...]
     rows: Rows | None = None
-    chunks: int = 1  # More than 1 if each sum of the product is spread over that many blocks.
     routes: tuple[Route, ...] = ()
     product: int | None = None
     partner: int | None = None  # A second product of the same left operand, as in a gate.
     attention: Attention | None = None
+    norm: FoldedNorm | None = None
     setting: Mapping[str, int] = field(default_factory=dict)  # See settings.py.
     spread: Spread | None = None  # Set by lower.py, not by the planner.
 

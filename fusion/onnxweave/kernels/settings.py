@@ -13,7 +13,8 @@ from onnxweave.kernels.loops import Apply, Load, Nest
 from onnxweave.kernels.lower import lower_region
 from onnxweave.kernels.matrix.attention import attention_choices
 from onnxweave.kernels.matrix.choices import product_choices
-from onnxweave.kernels.matrix.nests import AttentionNest, ProductNest
+from onnxweave.kernels.matrix.lower import lower_product
+from onnxweave.kernels.matrix.nests import AttentionNest
 from onnxweave.kernels.pointwise import pointwise_settings
 from onnxweave.kernels.region import Part, Region
 from onnxweave.kernels.teams import possible_teams
@@ -32,27 +33,25 @@ def choices(region: Region) -> list[list[Choice]]:
 
 
 def tuned(region: Region, settings: Mapping[int, Mapping[str, int]]) -> Region:
-    """With a setting from `choices` for some parts. `chunks` over 1 means two launches."""
+    """With a setting from `choices` for some parts."""
     parts = list(region.parts)
     for number, setting in settings.items():
-        chunks = setting.get("chunks", parts[number].chunks)
-        parts[number] = replace(parts[number], setting=dict(setting), chunks=chunks)
+        parts[number] = replace(parts[number], setting=dict(setting))
     return replace(region, parts=tuple(parts))
 
 
 def _choices(region: Region, part: Part) -> list[Choice]:
-    def first_nest(chunks: int) -> Nest | ProductNest | AttentionNest:
-        alone = replace(region, parts=(replace(part, chunks=chunks, setting={}),))
-        return lower_region(alone)[0][0]
-
     if part.spread and part.spread.chunks != 1:
         return []
-    nest = first_nest(1)
+    if part.product is None:
+        nest = lower_region(replace(region, parts=(replace(part, setting={}),)))[0][0]
+    else:
+        nest = lower_product(region, replace(part, setting={}))
     if isinstance(nest, Nest):
         return list(_memory_bound(nest, region.at_typical))
     if isinstance(nest, AttentionNest):
         return attention_choices(nest, region.at_typical)
-    return product_choices(nest, part.chunks, region.at_typical)
+    return product_choices(nest, region.at_typical)
 
 
 def _memory_bound(nest: Nest, at_typical: Callable[[Size], int]) -> Iterator[Choice]:

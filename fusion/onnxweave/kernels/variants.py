@@ -32,6 +32,13 @@ class Variant:
     condition: Size
     alignment: int
 
+    @property
+    def tight(self) -> Variant | None:
+        """The same code for a GPU with little shared memory, if this asks for more."""
+        if not any(source.tight for source in self.sources):
+            return None
+        return replace(self, sources=tuple(source.tight or source for source in self.sources))
+
 
 def variants(region: Region) -> list[list[Variant]]:
     """For each launch of the region, its variants: best first, and the last for every input.
@@ -40,10 +47,16 @@ def variants(region: Region) -> list[list[Variant]]:
     """
     base = with_spreads(region)
     as_typical, bits = broadcast_as_typical(base), _typical_bits(region)
-    best = Style(bits, WIDEST_ACCESS, may_bound=True, may_be_thin=True)
-    assumed = [(_best(as_typical), best), (as_typical, Style(bits, WIDEST_ACCESS))]
+    usual = Style(bits, WIDEST_ACCESS)
+    thin = replace(usual, may_be_thin=True, may_be_small=True)
+    best = _best(as_typical)
+    assumed = [(best, replace(thin, may_bound=True)), (as_typical, usual)]
     if region.typical and region.has_products:
-        assumed.insert(1, (as_typical, Style(bits, WIDEST_ACCESS, may_be_thin=True)))
+        assumed[1:1] = [
+            (best, replace(thin, may_bound=True, may_be_small=False)),
+            (as_typical, thin),
+            (as_typical, replace(thin, may_be_thin=False)),
+        ]
     elif _has_scores(region):
         assumed[1:] = [(a, Style(64, WIDEST_ACCESS)) for a in (divisible(as_typical), as_typical)]
     general = _launches(base, Style(32 if _is_narrow(region) == 1 else 64, 1))
@@ -63,7 +76,7 @@ def _launched(region: Region) -> int:
     """How many of its launches have blocks at the typical sizes."""
     spreads = (part.spread for part in region.parts if part.spread)
     counts = (max(how.stages) + 2 for how in spreads if region.at_typical(how.chunks) > 1)
-    return max(counts, default=1 + any(part.chunks > 1 for part in region.parts))
+    return max(counts, default=1)
 
 
 def best_case(region: Region) -> Region:
@@ -88,19 +101,8 @@ def _launches(assumption: Assumption, style: Style, most: int = 0) -> list[Varia
 
     def variant(sources: Sequence[Source]) -> Variant:
         condition = assumption.condition * narrow * product({s.condition: 0 for s in sources})
-        return Variant(
-            tuple(
-                replace(
-                    s,
-                    blocks=outside(s.blocks),
-                    work=s.work.map_sizes(outside),
-                    scalars=tuple((outside(v), b) for v, b in s.scalars),
-                )
-                for s in sources
-            ),
-            outside(condition),
-            style.alignment,
-        )
+        placed = tuple(source.map_sizes(outside) for source in sources)
+        return Variant(placed, outside(condition), style.alignment)
 
     return [
         variant([generate(nest, style, region.at_typical) for nest in nests])
@@ -109,12 +111,7 @@ def _launches(assumption: Assumption, style: Style, most: int = 0) -> list[Varia
 
 
 def _is_narrow(region: Region) -> Size:
-    partial_sums = (
-        part.chunks * region.steps[part.product].operator.outputs[0].count
-        for part in region.parts
-        if part.product is not None
-    )
-    counts = dict.fromkeys((*(tensor.count for tensor in region.tensors), *partial_sums))
+    counts = dict.fromkeys(tensor.count for tensor in region.tensors)
     return product(less(count, NARROW_LIMIT) for count in counts)
 
 

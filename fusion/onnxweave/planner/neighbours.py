@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnxweave.analysis.facts import Facts
 from onnxweave.kernels.loops import Rows
-from onnxweave.kernels.matrix.ranking import depth_chunks
 from onnxweave.kernels.matrix.routes import is_move
 from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.kernels.operators.base import Kind, Operator
@@ -35,14 +34,6 @@ def is_product(node: ir.Node, facts: Facts) -> bool:
 
 def products_among(nodes: Iterable[ir.Node], facts: Facts) -> list[ir.Node]:
     return [node for node in nodes if is_product(node, facts)]
-
-
-def chunks_of(product: ir.Node, facts: KernelFacts) -> int:
-    operator = facts.operators[product]
-    assert isinstance(operator, Product)
-    if product in facts.chains or (operator.streams_columns and has_few_rows(operator, facts)):
-        return 1
-    return depth_chunks(operator.problem, operator.dtype, facts.matrix, facts.at_typical)
 
 
 def operands(
@@ -138,7 +129,7 @@ def _takes_norm(node: ir.Node, position: int, cone: Cone, facts: KernelFacts) ->
 
 
 def _is_thin(node: ir.Node, facts: KernelFacts) -> bool:
-    """Whether one launch of the thin kernel may be all that the product has."""
+    """Whether the thin kernel may be all that the product has."""
     operator = facts.operators[node]
     return (
         isinstance(operator, Product)
@@ -146,7 +137,6 @@ def _is_thin(node: ir.Node, facts: KernelFacts) -> bool:
         and operator.sums_rows
         and has_few_rows(operator, facts)
         and (facts.has_other_branch or isinstance(operator.problem.rows, int))
-        and chunks_of(node, facts) == 1
     )
 
 

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from onnxweave.kernels.region import Attention, Move, Part, Route
 from onnxweave.planner.cone import Cone, Path
 from onnxweave.planner.kernel_facts import KernelFacts
-from onnxweave.planner.neighbours import chunks_of
 
 
 def routed_parts(
@@ -39,7 +38,6 @@ def routed_parts(
             attention = Attention(steps[chain.nodes[0]], steps[chain.softmax], chain.zeroes_nan)
         yield Part(
             stored,
-            chunks=chunks_of(product, facts),
             routes=routes,
             product=steps[product],
             partner=steps[partner] if partner else None,

@@ -28,6 +28,8 @@ TOLERANCES = {"float": 2e-5, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2.5e-2}
 class Kernels:
     """`text` has {T} for the type. The right answer is ORT's in fp32, on the same inputs."""
 
+    counters = ()
+
     def __init__(
         self,
         text,
@@ -79,7 +81,7 @@ class Kernels:
             for value, shape in zip(self._graph.inputs, self._shapes(dims).values(), strict=True)
         }
 
-    def calls(self, feeds, general=False):
+    def calls(self, feeds, general=False, tight=False):
         """Each kernel that the runtime would launch, with its arguments, and then the outputs."""
         site, region = self.site, self.site.region
         arrays = [v.const_value.numpy() if v.const_value else feeds[v.name] for v in site.inputs]
@@ -94,20 +96,32 @@ class Kernels:
         calls = []
         for launch in self.launches:
             variant = launch[-1] if general else next(v for v in launch if at(v.condition))
-            for source in (source for source in variant.sources if at(source.blocks)):
-                ptx = compile_ptx(source.text, source.arch)
-                kernel = onnxweave.Kernel(ptx, ENTRY, (at(source.blocks),), (source.threads,))
+            for source in (
+                s for s in (variant.tight if tight else variant).sources if at(s.blocks)
+            ):
+                ptx, shape = compile_ptx(source.text, source.arch), (source.threads,)
+                kernel = onnxweave.Kernel(
+                    ptx, ENTRY, (at(source.blocks),), shape, source.shared_bytes
+                )
+                arrays = [tensors[number] for number in source.tensors]
+                if source.counters:
+                    self.counters = np.zeros(source.counters, np.uint32)
+                    arrays += (
+                        self.counters,
+                        np.full(max(at(source.scratch_bytes), 1), 255, np.uint8),
+                    )
                 scalars = [np.dtype(f"u{b // 8}").type(at(v) % 2**b) for v, b in source.scalars]
-                calls.append((kernel, *(tensors[number] for number in source.tensors), *scalars))
+                calls.append((kernel, *arrays, *scalars))
         return calls, {
             v.name: tensors[n] for v, n in zip(site.outputs, region.outputs, strict=True)
         }
 
-    def check(self, general=False, feeds=None, **dims):
+    def check(self, general=False, feeds=None, tight=False, **dims):
         feeds = feeds or self.feeds({**self.dims, **dims})
-        calls, results = self.calls(feeds, general)
+        calls, results = self.calls(feeds, general, tight)
         for call in calls:
             onnxweave.emulate(*call)
+        assert not np.any(self.counters)
         wide = {n: a if a.dtype == bool else a.astype(np.float32) for n, a in feeds.items()}
         expected = self._reference.run(list(results), wide)
         for actual, right in zip(results.values(), expected, strict=True):

@@ -5,7 +5,7 @@ import pytest
 from onnxweave.cuda import sass
 from onnxweave.cuda.assemble import assemble
 from onnxweave.emulator.traffic import count_traffic
-from onnxweave.kernels.matrix import gemm as schedules
+from onnxweave.kernels.matrix.offers import Offers
 from onnxweave.kernels.matrix.tiles import TILES, Schedule
 from tests.kernels.matrix.helpers import Kernels, graph
 from tests.kernels.matrix.test_attention import attention
@@ -13,8 +13,13 @@ from tests.kernels.matrix.test_products import gemm
 
 CORES = {"fp32": {}, "tf32": {"tf32": True}, "fp16": {"kind": "float16"}}
 # Every tile, and each core with both layouts. The largest tile is the likeliest to spill.
-TILED = [(list(CORES)[number % 3], tile, number % 2) for number, tile in enumerate(TILES)]
-TILED.append(("fp16", TILES[0], 1))
+TILED = [(list(CORES)[(n + 1) % 3], tile, n % 2) for n, tile in enumerate(TILES)]
+TILED += [
+    ("fp16", TILES[2], 1),
+    ("fp16", TILES[4], 1),
+    ("fp32", TILES[9], 0),
+    ("fp32", TILES[10], 1),
+]
 CONV = graph("x[1,16,16,16] w[64,16,3,3]", "y = Conv<pads = [1, 1, 1, 1]>(x, w)", y=4)
 OTHERS = {
     "thin": (gemm(1, 64, 4096), "float", {"FFMA", "LDG"}),
@@ -51,7 +56,7 @@ def hold(kernels, in_main_loop, arch):
 
 @pytest.mark.parametrize(("core", "tile", "turned"), TILED)
 def test_tiles(core, tile, turned, monkeypatch):
-    monkeypatch.setattr(schedules, "choose_schedule", lambda *_: Schedule(1, tile))
+    monkeypatch.setattr(Offers, "chosen", lambda *_: (Schedule(1, tile), 1))
     kernels = Kernels(gemm(tile.rows, tile.columns, 192, turned, turned), **CORES[core]).check()
     wanted = {"LDGSTS", "FFMA"} if core == "fp32" else {"LDGSTS", "HMMA", "LDSM"}
     assert not hold(kernels, wanted, "sm_90" if turned else "sm_80").wasteful

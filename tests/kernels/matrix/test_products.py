@@ -1,8 +1,12 @@
 """Products on awkward shapes. The emulator also stops at any race or access out of bounds."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+import onnxweave
+from onnxweave.cuda.nvrtc import compile_ptx
 from tests.kernels.matrix.helpers import Kernels, graph, ints
 
 MATMUL = "y = MatMul(a, b)"
@@ -38,7 +42,7 @@ def test_without_tensor_cores_half_types_are_multiplied_as_floats():
 def test_two_tiles_in_one_kernel_at_any_size(kind):
     text = graph("a[M,72] b[72,136]", MATMUL, y=2)
     kernels = Kernels(text, kind, {"M": 300}, multiprocessors=4)
-    assert kernels.text.count("multiply_tile") == 2
+    assert [v.sources[0].text.count("multiply_tile<Tile") for v in kernels.launches[0]] == [1, 2, 1]
     for rows in (0, 1, 130, 300, 700):
         kernels.check(M=rows)
 
@@ -92,17 +96,43 @@ def test_a_norm_is_the_prologue_of_a_thin_product(norm):
     assert len(Kernels(text, opset=23).check().site.region.parts) == 1
 
 
-def test_a_long_depth_is_split_over_two_launches():
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_a_long_depth_is_split_within_one_launch(kind):
     body = ints(half=[8, 12]) + "p = Gemm(a, b, c)  r = Relu(p)  y, z = Split<axis = 1>(r, half)"
-    kernels = Kernels(graph("a[12,4100] b[4100,20] c[20]", body, y=2, z=2)).check()
-    assert len(kernels.launches) == 2
+    kernels = Kernels(graph("a[12,4100] b[4100,20] c[20]", body, y=2, z=2), kind).check()
+    ((kernel, *_),), _ = kernels.calls(kernels.feeds({}))
+    assert kernel.grid[0] > 8
 
 
-def test_a_long_depth_is_split_whatever_the_rows():
-    kernels = Kernels(graph("a[M,16400] b[16400,12]", MATMUL, y=2), dims={"M": 1})
-    assert len(kernels.check().check(M=0).check(M=10).launches) == 2
-    both_open = Kernels(graph("a[M,4100] b[4100,N]", MATMUL, y=2), dims={"M": 1, "N": 12})
-    assert len(both_open.launches) == 1
+@pytest.mark.parametrize(("rows", "turned"), [(1, 0), (5, 1), (40, 0)])
+def test_each_run_splits_the_depth_for_its_own_sizes(rows, turned):
+    text = gemm("M", 16, "K", 0, turned)
+    kernels = Kernels(text, "float16", {"M": rows, "K": 16384}, multiprocessors=20)
+    assert "Stretch" in kernels.text
+    for m, k in [(rows, 16384), (0, 512), (rows, 0), (1, 8), (7, 1000), (200, 328), (900, 256)]:
+        kernels.check(M=m, K=k)
+
+
+def test_the_order_in_which_blocks_finish_changes_no_bit():
+    kernels = Kernels(gemm(32, 32, 2048))
+    assert "Stretch" in kernels.text
+    found = set()
+    for number in ("{}", "(gridDim.x - 1 - {})", "(({} + 3) % gridDim.x)"):
+        ((kernel, *arguments),), results = kernels.calls(kernels.feeds({}))
+        text = kernels.launches[0][0].sources[0].text
+        ptx = compile_ptx(text.replace("blockIdx.x", number.format("blockIdx.x")), "sm_80")
+        onnxweave.emulate(replace(kernel, ptx=ptx), *arguments)
+        assert np.isfinite(results["y"]).all()
+        found.add(results["y"].tobytes())
+    assert len(found) == 1
+
+
+def test_one_kernel_has_more_stages_where_there_is_room():
+    kernels = Kernels(gemm(250, 120, 968), "float16", multiprocessors=1)
+    (source,) = kernels.launches[0][0].sources
+    assert source.shared_bytes > 48 << 10 >= source.tight.shared_bytes
+    assert source.tight.text == source.text
+    kernels.check().check(tight=True)
 
 
 def test_prologues_and_epilogues():

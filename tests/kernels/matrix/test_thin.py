@@ -156,7 +156,7 @@ def bytes_in_flight(code):
     ],
 )
 def test_the_weights_are_in_flight_before_the_norm(make, depth, form, arch):
-    kernels = make(32, depth, **form).tuned({"thin_columns": 16, "chunks": 1})
+    kernels = make(32, depth, **form).tuned({"thin_columns": 16, "filled": 0})
     (kernel, *arguments), *_ = kernels.calls(kernels.feeds(kernels.dims))[0]
     cubin = assemble(kernel.ptx, arch)
     code, resources = sass.disassemble(cubin, kernel.entry), cubin.resources[kernel.entry]

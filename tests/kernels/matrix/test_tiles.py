@@ -1,16 +1,16 @@
 """The schedules, as arithmetic. Kernels place their tiles with these same functions."""
 
+import itertools
 import random
 
 import numpy as np
 import pytest
-from onnx_ir import DataType
 
 from benchmarks.waves import compare, utilisation
 from onnxweave.cost.gpus import target_named, target_of
 from onnxweave.cost.work import Unit
 from onnxweave.kernels.matrix import ranking
-from onnxweave.kernels.matrix.options import MatrixOptions
+from onnxweave.kernels.matrix.split import Split
 from onnxweave.kernels.matrix.tiles import TILES, Order, Problem, Schedule
 
 H100 = target_named("H100")
@@ -43,15 +43,16 @@ def test_every_element_is_covered_exactly_once(seed):
 
 
 def test_a_tile_past_a_full_wave_is_cut_into_small_ones():
-    problem = Problem(1, 128 * 19, 128 * 7, 4096)  # 133 of the largest.
+    problem = Problem(1, 256 * 19, 128 * 7, 4096)  # 133 of the largest.
     best = ranking.candidates(problem, Unit.HALF, H100)[0]
-    assert (best.large, best.small, best.blocks(problem)) == (TILES[0], TILES[-1], (132, 16))
+    assert (best.large, best.blocks(problem)[0]) == (TILES[0], 132)
+    assert best.small and best.shared_bytes > 48 << 10 >= best.tight.shared_bytes
     point = compare(problem, Unit.HALF, H100)
     assert point.hybrid > 0.9 > point.single and point.estimated_gain > 1
 
 
 def test_full_waves_need_no_small_tile():
-    problem = Problem(1, 128 * 12, 128 * 11, 4096)
+    problem = Problem(1, 256 * 12, 128 * 11, 4096)
     best = ranking.candidates(problem, Unit.HALF, H100)[0]
     assert best.small is None and utilisation(best, problem) == 1
 
@@ -64,13 +65,20 @@ def test_a_wave_reads_less_in_bands_than_row_by_row():
         return sum(len({corner[axis] for corner in corners}) for axis in (1, 2))
 
     best = ranking.candidates(problem, Unit.HALF, H100)[0]
-    assert (read(best), read(Schedule(132, best.large, order=Order()))) == (23, 67)
+    assert (read(best), read(Schedule(132, best.large, order=Order()))) == (25, 67)
 
 
 @pytest.mark.parametrize(
-    ("shape", "chunks"), [((64, 64, 16384), 16), ((64, 64, 512), 1), ((1024, 1024, 16384), 1)]
+    ("shape", "is_split"),
+    [((64, 64, 16384), True), ((64, 64, 256), False), ((2048, 1024, 16384), False)],
 )
-def test_the_depth_is_split_only_if_that_is_faster(shape, chunks):
-    assert (
-        ranking.depth_chunks(Problem(1, *shape), DataType.FLOAT16, MatrixOptions(), int) == chunks
-    )
+def test_the_depth_is_split_only_if_that_is_faster(shape, is_split):
+    assert bool(ranking.candidates(Problem(1, *shape), Unit.HALF, H100)[0].filled) == is_split
+
+
+@pytest.mark.parametrize("filled", [2, 37, 264])
+def test_the_parts_cover_the_depth_and_fit_the_counters(filled):
+    for tiles, depth in itertools.product([0, 1, 5, 18, 19, 500], [0, 1, 255, 256, 1000, 70000]):
+        split = Split.of(tiles, depth, filled)
+        assert (split.parts - 1) * split.length < max(depth, 1) <= split.parts * split.length
+        assert split.parts == 1 or split.blocks <= filled

@@ -6,6 +6,7 @@ from onnxweave.cost.gpus import DEFAULT_TARGETS
 from onnxweave.cost.launch import launch_time
 from onnxweave.cost.libraries import attention_time, product_time
 from onnxweave.cost.work import Unit
+from onnxweave.kernels.matrix.work import FIXED_TRIPS
 from onnxweave.sizes import evaluate
 from tests.kernels.matrix.helpers import Kernels, graph
 
@@ -36,10 +37,9 @@ def test_a_convolution_counts_its_image_once_and_its_filters_as_weights():
 
 
 def test_the_parts_of_a_split_sum_are_written_and_read():
-    first, second = works(graph("a[N,16384] w[16384,64]", "y = MatMul(a, w)", y=2), 64)
-    parts = second.bytes - 2 * 64 * 64
-    assert parts >= 2 * 4 * 64 * 64
-    assert first.bytes == 2 * 2 * 64 * 16384 + parts
+    (work,) = works(graph("a[N,16384] w[16384,64]", "y = MatMul(a, w)", y=2), 64)
+    assert work.bytes == 2 * (2 * 64 * 16384 + 64 * 64)
+    assert work.blocks > 32 and work.lead_trips >= FIXED_TRIPS + 3
 
 
 @pytest.mark.parametrize("queries", [1, 70])

@@ -1,12 +1,23 @@
 // One tile of a product. See `Tile` in tiles.py.
 
-template <int Rows, int Columns, int Depth, int Slices, int Stages>
+template <int Rows, int Columns, int Depth, int Slices, int Stages, int TightStages>
 struct Tile {
   static constexpr int rows = Rows, columns = Columns, depth = Depth;
-  static constexpr int slices = Slices, stages = Stages;
+  static constexpr int slices = Slices, stages = Stages, tight_stages = TightStages;
   static constexpr int share = Depth / Slices;  // Of a stage, for one slice of the threads.
-  static constexpr int pass = Rows * Columns > 8192 ? Rows / 2 : Rows;  // Rows drained at once.
+  static constexpr int sums = Rows * Columns * Slices / block_threads;  // Of a thread.
+  static constexpr int pass = sums > 32 ? Rows * 32 / sums : Rows;  // Rows drained at once.
   using Results = Panel<float, Slices * pass, Columns, true, 1, 2>;
+};
+
+// See norm.cuh for what takes its place.
+struct Unnormed {
+  template <typename Left, typename Right>
+  INLINE void observe(Left, Right, Index) const {}
+  template <typename T>
+  INLINE bool must_repeat(char*, Index) const { return false; }
+  template <int Height, int Width>
+  INLINE void apply(const char*, u32, u32, float*) const {}
 };
 
 // True fp32. A thread has up to 2 x 2 squares of 4 x 4 sums.
@@ -14,7 +25,8 @@ template <typename T, typename Shape, bool LeftAlongDepth, bool RightAlongDepth>
 struct ScalarCore {
   using Left = Panel<T, Shape::rows, Shape::depth, LeftAlongDepth, 4>;
   using Right = Panel<T, Shape::columns, Shape::depth, RightAlongDepth, 4>;
-  static constexpr int high = Shape::rows >= 128 ? 2 : 1, wide = Shape::columns >= 128 ? 2 : 1;
+  static constexpr int high = Shape::sums > (Shape::rows < Shape::columns ? 32 : 16) ? 2 : 1;
+  static constexpr int wide = Shape::sums / (16 * high);
   static constexpr int down = Shape::rows / (4 * high), across = Shape::columns / (4 * wide);
   static_assert(down * across * Shape::slices == block_threads && is_same<T, float>);
 
@@ -77,7 +89,7 @@ struct TensorCore {
   using Left = Side<Shape::rows, LeftAlongDepth>;
   using Right = Side<Shape::columns, RightAlongDepth>;
   static constexpr int warps = block_threads / 32 / Shape::slices;
-  static constexpr int wide = Shape::rows * Shape::columns >= 8192 ? 2 : 1;
+  static constexpr int wide = Shape::sums > 64 ? 4 : Shape::sums > 16 ? 2 : 1;
   static constexpr int across = Shape::columns / (16 * wide), down = warps / across;
   static constexpr int high = Shape::rows / (16 * down), step = 32 / sizeof(T);
   static_assert(high * 16 * down == Shape::rows && Shape::share % step == 0);
@@ -120,40 +132,53 @@ struct TensorCore {
   }
 };
 
-template <typename Shape, typename Core, int Height, int Width, int Bytes, typename LoadLeft,
-          typename LoadRight, typename Finish>
-INLINE void multiply_tile(char (&arena)[Bytes], Index top, Index left, Index depth,
+// Without `is_roomy`, the arena holds only the tile's tight stages.
+template <typename Shape, typename Core, int Height, int Width, typename Span, typename Norm,
+          typename LoadLeft, typename LoadRight, typename Finish>
+INLINE void multiply_tile(char* arena, bool is_roomy, Index top, Index left, Span span, Norm norm,
                           const LoadLeft& load_left, const LoadRight& load_right,
                           const Finish& finish) {
   using Left = typename Core::Left;
   using Right = typename Core::Right;
-  constexpr int stage_bytes = Left::bytes + Right::bytes, lead = Shape::stages - 1;
-  static_assert(stage_bytes * Shape::stages <= Bytes && Shape::Results::bytes <= Bytes);
+  constexpr int stage_bytes = Left::bytes + Right::bytes;
+  const u32 lead = (is_roomy ? Shape::stages : Shape::tight_stages) - 1;
+  const Index steps = (span.end - span.first + Shape::depth - 1) / Shape::depth;
 
   Core core;
   Transfer<Left, LoadLeft> to_left;
   Transfer<Right, LoadRight> to_right;
-  const Index steps = (depth + Shape::depth - 1) / Shape::depth;
-  u32 filled = 0;
-  // Step n fills the stage that step n - 1 multiplied, and multiplies what step n - lead fetched.
 #pragma unroll 1
-  for (Index step = 0; step < steps + lead; ++step) {
-    const u32 ready = filled + stage_bytes == stage_bytes * Shape::stages ? 0 : filled + stage_bytes;
-    const Left next_left{arena + filled};
-    const Right next_right{arena + filled + Left::bytes};
-    await_copies<lead - 1>();
-    if (step < steps) {
-      to_left.begin(next_left, load_left, top, step * Shape::depth);
-      to_right.begin(next_right, load_right, left, step * Shape::depth);
+  do {
+    core = {};
+    u32 filled = 0;
+    // Step n fills the stage that step n - 1 multiplied, and multiplies what step n - lead fetched.
+#pragma unroll 1
+    for (Index step = 0; step < steps + lead; ++step) {
+      const u32 ready = filled == stage_bytes * lead ? 0 : filled + stage_bytes;
+      const Left next_left{arena + filled}, ready_left{arena + ready};
+      const Right next_right{arena + filled + Left::bytes}, ready_right{arena + ready + Left::bytes};
+      const Index k = span.first + step * Shape::depth;
+      if (step >= lead) {
+        if (is_roomy || Shape::stages == Shape::tight_stages) await_own_copies<Shape::stages - 2>();
+        else await_own_copies<Shape::tight_stages - 2>();
+        __syncthreads();
+      }
+      if (step < steps) {
+        to_left.begin(next_left, load_left, top, k);
+        to_right.begin(next_right, load_right, left, k);
+      }
+      commit_copies();  // Even if there were none, because waiting counts groups.
+      if (step >= lead) {
+        norm.observe(ready_left, ready_right, span.end + lead * Shape::depth - k);
+        core.multiply(ready_left, ready_right);
+      }
+      if (step < steps) {
+        to_left.end(next_left);
+        to_right.end(next_right);
+      }
+      filled = ready;
     }
-    commit_copies();  // Even if there were none, because waiting counts groups.
-    if (step >= lead) core.multiply(Left{arena + ready}, Right{arena + ready + Left::bytes});
-    if (step < steps) {
-      to_left.end(next_left);
-      to_right.end(next_right);
-    }
-    filled = ready;
-  }
+  } while (norm.template must_repeat<typename Left::Element>(arena, span.end));
 
   const typename Shape::Results results{arena};
 #pragma unroll 1
@@ -165,6 +190,12 @@ INLINE void multiply_tile(char (&arena)[Bytes], Index top, Index left, Index dep
       }
     });
     __syncthreads();
-    drain<Shape::pass, Shape::slices, Height, Width>(results, top + first, left, finish);
+    constexpr int count = Shape::pass * Shape::columns;
+    if (!span.template join<count, Shape::slices>(reinterpret_cast<float*>(arena))) return;
+    drain<Shape::pass, Shape::slices, Height, Width>(
+        results, first, 0, [&](u32 row, u32 column, float* sums) LAMBDA {
+          norm.template apply<Height, Width>(arena, row, column, sums);
+          finish(top + row, left + column, sums);
+        });
   }
 }

@@ -11,23 +11,33 @@ from onnxweave import sizes
 from onnxweave.cost.work import Unit
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.emit import Emitter
-from onnxweave.kernels.matrix import ranking
 from onnxweave.kernels.matrix.lambdas import Lambdas, runs_along
 from onnxweave.kernels.matrix.nests import ProductNest
-from onnxweave.kernels.matrix.scheduled import Scheduled, batch_index, code_of
+from onnxweave.kernels.matrix.offers import Offers
+from onnxweave.kernels.matrix.scheduled import (
+    Scheduled,
+    batch_index,
+    code_of,
+    declare_arena,
+    place_stretch,
+)
 from onnxweave.kernels.matrix.thin import schedule_thin
-from onnxweave.kernels.matrix.tiles import THIN, TILES, Schedule, Tile
+from onnxweave.kernels.matrix.tiles import SHARED_BYTES, THIN, TILES, Problem, Schedule, Tile
 from onnxweave.kernels.matrix.work import tiled_work
 from onnxweave.kernels.writer import Writer
 from onnxweave.sizes import Size
 
 
 def schedule_product(
-    nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int], may_be_thin: bool
+    nest: ProductNest,
+    emitter: Emitter,
+    at_typical: Callable[[Size], int],
+    may_be_thin: bool,
+    may_be_small: bool,
 ) -> Scheduled:
     if turned := thin_form(nest, at_typical, may_be_thin):
         return schedule_thin(turned, emitter, at_typical, may_be_thin)
-    return _tiled(nest, emitter, at_typical)
+    return _tiled(nest, emitter, at_typical, may_be_small)
 
 
 def thin_form(
@@ -36,32 +46,25 @@ def thin_form(
     """With its short side as the rows. Unless `may_be_thin`, only a fixed side can be short."""
     if nest.is_only_thin:
         return nest
-    for turned in (nest, nest.transposed()):
+    for turned in () if nest.norm else (nest, nest.transposed()):
         rows = turned.row.extent
         if at_typical(rows) <= THIN and (may_be_thin or isinstance(rows, int)):
             return turned
     return None
 
 
-def choose_schedule(nest: ProductNest, at_typical: Callable[[Size], int]) -> Schedule:
-    problem, unit = nest.problem, nest.target.unit(nest.left.dtype)
-    found = ranking.candidates(
-        problem.map_sizes(at_typical), unit, nest.target.gpu, problem.is_fixed
-    )
-    staged = (
-        replace(schedule, large=replace(schedule.large, stages=stages))
-        for schedule in found
-        for stages in schedule.large.stage_counts()
-    )
-    return next((s for s in staged if s.setting.items() <= nest.setting.items()), found[0])
-
-
-def _tiled(nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int]) -> Scheduled:
+def _tiled(
+    nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int], may_be_small: bool
+) -> Scheduled:
     writer, unit, problem = emitter.writer, nest.target.unit(nest.left.dtype), nest.problem
-    schedule = choose_schedule(nest, at_typical)
+    condition: Size = 1
     if emitter.alignment == 1:  # The general variant seldom runs, so it is kept short.
-        schedule = Schedule(schedule.multiprocessors, TILES[-1])
-    is_large, batch, top, left = _place_tile(writer, schedule, nest)
+        schedule = Schedule(nest.target.gpu.multiprocessors, TILES[-1])
+    else:
+        schedule, condition = Offers(nest, at_typical).chosen(may_be_small)
+    split = schedule.split(problem)
+    number, stretch = place_stretch(writer, split, problem.depth)
+    is_large, batch, top, left = _place_tile(writer, schedule, problem, number)
 
     lambdas = Lambdas(emitter, nest, at_typical)
     lambdas.fixed[nest.batch.variable] = batch
@@ -82,41 +85,55 @@ def _tiled(nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int
     height, width = lambdas.patch_shape(nest.stores, nest.row, nest.column)
     lambdas.finisher(nest.stores, (nest.row, nest.column), (height, width), block)
 
+    is_roomy = declare_arena(writer, schedule.shared_bytes)
+
     def multiply(tile: Tile) -> str:
-        numbers = tile.rows, tile.columns, tile.depth_bytes // item, tile.slices, tile.stages
+        stages = tile.stages, tile.within(SHARED_BYTES).stages
+        numbers = tile.rows, tile.columns, tile.depth_bytes // item, tile.slices, *stages
         shape = f"Tile<{', '.join(map(str, numbers))}>"
         name = "ScalarCore" if unit is Unit.FP32 else "TensorCore"
         multiplier = f"{name}<{kind}, {shape}, {', '.join(layouts)}>"
+        norm = "Unnormed{}"
+        if nest.norm:
+            epsilon = dtypes.spell(nest.norm.epsilon, DataType.FLOAT)
+            norm = f"RowNorm<{shape}, {str(nest.norm.centres).lower()}>{{{epsilon}}}"
         return (
-            f"multiply_tile<{shape}, {multiplier}, {height}, {width}>"
-            f"(arena, {top}, {left}, {writer.size(problem.depth)}, load_left, load_right, finish);"
+            f"multiply_tile<{shape}, {multiplier}, {height}, {width}>(arena, {is_roomy}, {top}, "
+            f"{left}, {stretch}, {norm}, load_left, load_right, finish);"
         )
 
-    writer.line(f"__shared__ __align__(128) char arena[{schedule.shared_bytes}];")
     if schedule.small:
         writer.line(f"if ({is_large}) {multiply(schedule.large)}")
         inside = f"{top} < {writer.size(problem.rows)} && {left} < {writer.size(problem.columns)}"
         writer.line(f"else if ({inside}) {multiply(schedule.small)}")
     else:
         writer.line(multiply(schedule.large))
-    work = tiled_work(schedule, problem, unit, nest.target.gpu, code_of(nest, lambdas, at_typical))
-    return Scheduled("gemm.cuh", work, uses_mma=nest.target.has_mma)
+    code = replace(code_of(nest, lambdas, at_typical), norm=nest.norm)
+    given = problem, unit, nest.target.gpu, code
+    return Scheduled(
+        "norm.cuh gemm.cuh" if nest.norm else "gemm.cuh",
+        tiled_work(schedule, *given),
+        condition,
+        uses_mma=nest.target.has_mma,
+        counters=0 if split.parts == 1 else schedule.filled // 2,
+        scratch_bytes=split.scratch_bytes(schedule.large.area),
+        tight=None if schedule.tight == schedule else tiled_work(schedule.tight, *given),
+    )
 
 
 def _place_tile(
-    writer: Writer, schedule: Schedule, nest: ProductNest
+    writer: Writer, schedule: Schedule, problem: Problem, own: Size
 ) -> tuple[str, Size, str, str]:
-    """Whether this block's tile is a large one, and its batch, top and left."""
-    problem = nest.problem
+    """Whether the tile of that number is a large one, and its batch, top and left."""
     count = problem.batch * sizes.product(schedule.grid(problem))
-    is_large, number, shifts = "true", "blockIdx.x", ["0", "0"]
+    is_large, number, shifts = "true", writer.size(own), ["0", "0"]
     if schedule.small:
         large_blocks, small_blocks = schedule.blocks(problem)
         first = writer.size(large_blocks)
-        is_large = writer.let("bool", f"blockIdx.x < {first}")
-        piece = writer.index(f"{is_large} ? 0 : blockIdx.x - {first}", small_blocks + 1)
+        is_large = writer.let("bool", f"{number} < {first}")
+        piece = writer.index(f"{is_large} ? 0 : {number} - {first}", small_blocks + 1)
         tile, *shifts = map(writer.size, schedule.cut(problem, piece))
-        number = f"{is_large} ? blockIdx.x : {tile}"
+        number = f"{is_large} ? {number} : {tile}"
     batch, *corner = schedule.corner(problem, writer.index(number, count))
     top, left = (
         writer.let("Index", f"{writer.size(start)} + {shift}")

@@ -125,18 +125,6 @@ struct alignas(64) Share {
 };
 static_assert(sizeof(Share) == Form::share_bytes);
 
-// The counter wraps around to 0 by itself. The barriers extend its ordering to the whole block.
-INLINE bool is_last_to_finish(u32* counter, u32 parts) {
-  __syncthreads();
-  u32 earlier = 0;
-  if (threadIdx.x == 0) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier) : "l"(__cvta_generic_to_global(counter)), "r"(parts - 1)
-                 : "memory");
-  }
-  return __syncthreads_or(earlier == parts - 1);
-}
-
 // A warp takes 32 columns of a row, and each of its quarters every fourth part.
 template <typename Place>
 INLINE void join(const Share* shares, u32 parts, u32 rows, Place place_of) {

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 from onnx_ir import DataType
 
 from onnxweave.kernels.indexing import offset_of
 from onnxweave.kernels.loops import (
     Axis,
-    Choose,
     Index,
     Literal,
-    Load,
     Nest,
-    Reduce,
     Shape,
     Store,
     Value,
@@ -25,7 +23,7 @@ from onnxweave.kernels.operators.base import Kind
 from onnxweave.kernels.operators.products import Product, StackedMatMul
 from onnxweave.kernels.region import Part, Region, Step
 from onnxweave.kernels.trace import Tracer
-from onnxweave.sizes import Size, less, loop_index
+from onnxweave.sizes import Size, loop_index
 
 
 def lower_product(region: Region, part: Part) -> MatrixNest:
@@ -33,7 +31,7 @@ def lower_product(region: Region, part: Part) -> MatrixNest:
     stores = product.stores(accumulator(product.operator.dtype))
     if part.attention:
         return product.attention(stores)
-    left, right = product.factors(product.depth.position)
+    left, right = product.factors()
     return ProductNest(
         *product.axes,
         product.depth,
@@ -44,40 +42,10 @@ def lower_product(region: Region, part: Part) -> MatrixNest:
         part.setting,
         product.weights,
         product.partner(),
+        part.norm.form if part.norm else None,
+        products=sum(one.product is not None for one in region.parts),
+        is_alone=len(region.parts) == 1,
     )
-
-
-def lower_split(region: Region, part: Part, scratch: Iterator[int]) -> tuple[ProductNest, Nest]:
-    """Partial sums into a scratch tensor, then their total in a fixed order, and the epilogue."""
-    product, tensor = _Lowering(region, part), next(scratch)
-    (batch, row, column), depth = product.axes, product.depth.extent
-    length = product.operator.problem.split(part.chunks).depth
-    jobs, within = _axis("job", part.chunks * batch.extent), _axis("within", length)
-    rest = row.position, column.position
-    shape = part.chunks * batch.extent, row.extent, column.extent
-
-    k = jobs.position // batch.extent * length + within.position
-    factors = product.factors(k, jobs.position % batch.extent)
-    left, right = (Choose(f.dtype, less(k, depth), f, Literal(f.dtype, 0)) for f in factors)
-    partial = Store(tensor, offset_of((jobs.position, *rest), shape), accumulator(DataType.FLOAT))
-    first = ProductNest(
-        jobs,
-        row,
-        column,
-        within,
-        left,
-        right,
-        (partial,),
-        region.target,
-        part.setting,
-        product.weights,
-    )
-
-    chunk = loop_index("chunk", part.chunks)
-    at = offset_of((chunk * batch.extent + batch.position, *rest), shape)
-    share = Load(DataType.FLOAT, tensor, at, shape[0] * shape[1] * shape[2])
-    total = Reduce(product.operator.dtype, "add", 0, chunk, part.chunks, share)
-    return first, Nest(product.axes, product.stores(total))
 
 
 def lower_remainder(region: Region, part: Part) -> Nest:
@@ -105,14 +73,16 @@ class _Lowering:
     @property
     def weights(self) -> Value | None:
         """A convolution's filters, or a right operand that the whole batch shares."""
-        left, right = self.factors(self.depth.position)
+        left, right = self.factors()
         return left if self.operator.side(1) == 0 else right if self.axes[0].extent == 1 else None
 
-    def factors(self, k: Size, batch: Size | None = None) -> tuple[Value, Value]:
-        index = self._index
-        if batch is not None:
-            index = self.operator.output_index(batch, *(axis.position for axis in self.axes[1:]))
-        return self.operator.factors(Tracer(self._region).reader(self._step), index, k)
+    def factors(self) -> tuple[Value, Value]:
+        """Without a norm that the tiled kernel applies by itself."""
+        given: dict[int, Callable[[Index], Value]] = {}
+        if (norm := self._part.norm) is not None:
+            given[norm.result] = partial(Tracer(self._region).element, norm.source)
+        read = Tracer(self._region, given).reader(self._step)
+        return self.operator.factors(read, self._index, self.depth.position)
 
     def stores(self, total: Value) -> tuple[Store, ...]:
         """Whatever index they read the product at, the planner has seen to it that it is ours."""

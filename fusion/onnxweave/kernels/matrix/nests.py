@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from onnxweave.kernels.indexing import column_index
 from onnxweave.kernels.loops import Axis, Reduce, Register, Store, Value, walk
 from onnxweave.kernels.matrix.options import MatrixOptions
-from onnxweave.kernels.matrix.tiles import Problem
+from onnxweave.kernels.matrix.tiles import Norm, Problem
 from onnxweave.sizes import loop_index
 
 SUMS = "sums"
@@ -40,6 +40,9 @@ class ProductNest:
     setting: Mapping[str, int]
     weights: Value | None  # The operand that the libraries' model of time takes for the weights.
     partner: Value | None = None  # A further right operand, whose sum is the second accumulator.
+    norm: Norm | None = None  # That the tiled kernel applies to `left`.
+    products: int = 1  # In its launch.
+    is_alone: bool = True
 
     @property
     def rights(self) -> tuple[Value, ...]:
@@ -53,7 +56,7 @@ class ProductNest:
 
     @property
     def is_only_thin(self) -> bool:
-        """A tiled kernel takes neither a norm nor a second product."""
+        """A tiled kernel takes neither reductions in an operand nor a second product."""
         return self.partner is not None or bool(self.statistics)
 
     @property

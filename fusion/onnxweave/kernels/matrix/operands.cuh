@@ -75,10 +75,15 @@ INLINE void commit_copies() {
   if constexpr (has_async_copy) asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-// A thread waits only for its own copies, so the barrier is what shows them to the others.
+template <int Pending>
+INLINE void await_own_copies() {
+  if constexpr (has_async_copy) asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory");
+}
+
+// The barrier is what shows a thread's copies to the others.
 template <int Pending>
 INLINE void await_copies() {
-  if constexpr (has_async_copy) asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory");
+  await_own_copies<Pending>();
   __syncthreads();
 }
 

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import geometric_mean
-
-from onnx_ir import DataType
+from typing import NamedTuple
 
 from onnxweave.cost.gpus import Target
 from onnxweave.cost.launch import launch_time
 from onnxweave.cost.work import Unit, Work
-from onnxweave.kernels.dtypes import item_bytes
-from onnxweave.kernels.matrix.options import MatrixOptions
+from onnxweave.kernels.matrix.split import Split, fillings
 from onnxweave.kernels.matrix.tiles import (
     THIN,
     TILES,
+    Norm,
     Problem,
     Schedule,
     Streams,
@@ -29,15 +28,16 @@ from onnxweave.kernels.matrix.work import (
     Code,
     thin_work,
     tiled_work,
-    total_work,
 )
 from onnxweave.kernels.writer import BLOCK_THREADS
-from onnxweave.sizes import Size, evaluate
+from onnxweave.sizes import evaluate
 
 _THROUGHPUT_MARGIN = 1.2  # HyTiS's, as is the next.
 _LATENCY_MARGIN = 1.3
-_SPLIT_MARGIN = 1.3  # A split sum cannot take a norm before it, nor share one launch.
-_SHORTEST_CHUNK = 256
+_COMPARED = 6  # The candidates that are also timed on the other targets.
+_ROOM_BESIDE_OTHERS = 80 << 10  # Then an A100 still holds two blocks.
+_MOST_SMALL_SUMS = 32  # Of a thread, in the small tile of a pair.
+_MOST_SCALAR_SUMS = 64  # Of a thread that also holds its operands as floats.
 _SECTOR_BYTES = 32
 _LINE_BYTES = 128
 _THIN_COLUMNS = (128, 64, 32, 16, 8, 4, 2, 1)
@@ -48,54 +48,120 @@ _MOST_STREAMS = 4  # Columns, times the rows, that a thread sums along the depth
 _STAGED_BYTES = 16 << 10
 
 
+class Around(NamedTuple):
+    """What else a tiled product's schedule must suit."""
+
+    others: tuple[Target, ...] = ()  # They change the order of the candidates, and no more.
+    products: int = 1  # In its launch. They are taken to be alike.
+    is_alone: bool = True
+    norm: Norm | None = None
+
+
+_ALONE = Around()
+
+
 @functools.lru_cache(1024)
 def candidates(
-    problem: Problem, unit: Unit, gpu: Target, is_fixed: bool = True
+    problem: Problem, unit: Unit, gpu: Target, is_fixed: bool = True, around: Around = _ALONE
 ) -> tuple[Schedule, ...]:
     """The schedules worth trying at these sizes, the one expected to be fastest first.
 
-    Unless the sizes are fixed, each has a tile for large problems and one for small ones.
+    Unless `is_fixed`, each has a tile for large problems and one for the last wave.
     """
-    count, depth = gpu.multiprocessors, evaluate(problem.depth, {})
-    wave = {tile: _wave_time(tile, depth, unit, gpu) for tile in TILES}
-    best = min(wave[tile] / tile.area for tile in TILES)
+    targets, depth = (gpu, *around.others), evaluate(problem.depth, {})
+    room = min(target.chip.block_shared_bytes for target in targets)
+    room = room if around.is_alone else min(room, _ROOM_BESIDE_OTHERS)
+    tiles = [tile for tile in TILES if unit is not Unit.FP32 or tile.sums <= _MOST_SCALAR_SUMS]
+    found = [*_pairs(problem, tiles, unit, gpu, is_fixed)]
+    for tile in tiles if is_fixed else ():
+        order = best_order(problem, tile, gpu.multiprocessors, is_fixed=True)
+        found.append(whole := Schedule(gpu.multiprocessors, tile, order=order))
+        if tile.may_split and not around.norm:
+            count, places = evaluate(whole.split(problem).tiles, {}), gpu.multiprocessors
+            found += (
+                replace(whole, filled=n) for n in fillings(count, depth, places // around.products)
+            )
 
-    def scheduled(large: Tile, small: Tile | None = None) -> Schedule:
-        percent = max(round(100 * wave[small or large] / wave[large]), 1)
-        return Schedule(count, large, small, percent, best_order(problem, large, count, is_fixed))
+    @functools.cache
+    def time(schedule: Schedule, target: Target = gpu) -> float:
+        return duration(schedule, problem, unit, target, around)
+
+    def best_staged(schedule: Schedule) -> Schedule:
+        """It gets further stages only if they pay. With one more than steps, all is in flight."""
+        usual, length = schedule.large.within(room), evaluate(schedule.split(problem).length, {})
+        steps = -(-length * unit.item_bytes // usual.depth_bytes)
+        deeper = [tile for tile in usual.staged(room) if tile.stages > usual.stages <= steps]
+        deeper = deeper[: sum(tile.stages <= steps for tile in deeper) + 1]
+        options = [schedule.with_large(tile) for tile in (usual, *deeper)]
+        if not deeper or time(options[0]) <= _TIE * time(options[-1]):
+            return options[0]
+        return next(one for one in options if time(one) <= _TIE * time(options[-1]))
+
+    ranked = sorted(map(best_staged, found), key=time)
+    close = [one for one in ranked if time(one) <= _LATENCY_MARGIN * time(ranked[0])][:_COMPARED]
+    best = min(close, key=lambda one: math.prod(time(one, target) for target in targets))
+    return best, *(one for one in ranked if one is not best)
+
+
+def _pairs(
+    problem: Problem, tiles: Sequence[Tile], unit: Unit, gpu: Target, is_fixed: bool
+) -> Iterator[Schedule]:
+    count, depth = gpu.multiprocessors, evaluate(problem.depth, {})
+    wave = {tile: _wave_time(tile, depth, unit, gpu) for tile in tiles}
+    best = min(wave[tile] / tile.area for tile in tiles)
 
     def last_wave(pair: Schedule) -> float:
         large, small = (evaluate(blocks, {}) for blocks in pair.blocks(problem))
         waves = math.ceil(small / count) * pair.small_percent / 100 + bool(large % count)
         return waves * wave[pair.large]
 
-    found = [scheduled(tile) for tile in TILES] if is_fixed else []
-    for large in (t for t in TILES if wave[t] / t.area <= _THROUGHPUT_MARGIN * best):
-        pairs = [scheduled(large, small) for small in _dividing(large)]
+    for large in (t for t in tiles if wave[t] / t.area <= _THROUGHPUT_MARGIN * best):
+        order = best_order(problem, large, count, is_fixed)
+        pairs = [
+            Schedule(count, large, small, max(round(100 * wave[small] / wave[large]), 1), order)
+            for small in tiles
+            if small.area < large.area and small.sums <= min(large.sums, _MOST_SMALL_SUMS)
+            if small.rows <= large.rows and small.columns <= large.columns
+        ]
         if is_fixed:  # A level that is empty would only be dead code.
             pairs = [pair for pair in pairs if all(pair.blocks(problem))]
         least = min(map(last_wave, pairs), default=0)
-        found += (pair for pair in pairs if last_wave(pair) <= _LATENCY_MARGIN * least)
-    found = found or [scheduled(TILES[-1])]
-    return tuple(sorted(found, key=lambda schedule: duration(schedule, problem, unit, gpu)))
+        yield from (pair for pair in pairs if last_wave(pair) <= _LATENCY_MARGIN * least)
 
 
-def duration(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target) -> float:
-    code = Code.plain(problem, unit.item_bytes)
-    return microseconds(tiled_work(schedule, problem, unit, gpu, code), gpu)
+def duration(
+    schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, around: Around = _ALONE
+) -> float:
+    code = replace(Code.plain(problem, unit.item_bytes), norm=around.norm)
+    work = tiled_work(schedule, problem, unit, gpu, code)
+    return launch_time([work] * around.products, gpu).microseconds
 
 
+@functools.lru_cache(1024)
 def thin_choices(
-    problem: Problem, streams: Streams, code: Code, gpu: Target, *others: Target
-) -> dict[ThinTile, Work]:
+    problem: Problem, streams: Streams, code: Code, may_split: bool, gpu: Target, *others: Target
+) -> Mapping[ThinTile, Work]:
     """The best is first. Of those that tie, that is one with enough blocks to hide its waits."""
     rows, depth = (max(evaluate(size, {}), 1) for size in (problem.rows, problem.depth))
-    uses_mma = streams.suits_mma and rows > _MOST_SCALAR_ROWS
-    tiles = _mma_tiles(depth, streams) if uses_mma else _thin_tiles(min(rows, THIN), depth, streams)
-    works = {tile: thin_work(problem, tile, streams, code) for tile in tiles}
-    times = {
-        t: geometric_mean(microseconds(w, g) for g in (gpu, *others)) for t, w in works.items()
-    }
+    works, times = dict[ThinTile, Work](), dict[ThinTile, float]()
+
+    def tiles(length: int) -> Iterator[ThinTile]:
+        if streams.suits_mma and rows > _MOST_SCALAR_ROWS:
+            return _mma_tiles(length, streams)
+        return _thin_tiles(min(rows, THIN), length, streams)
+
+    def offer(tile: ThinTile) -> None:
+        work = works[tile] = thin_work(problem, tile, streams, code)
+        times[tile] = geometric_mean(microseconds(work, target) for target in (gpu, *others))
+
+    for tile in (whole := list(tiles(depth))):
+        offer(tile)
+    counts = {tile: evaluate(works[tile].blocks, {}) for tile in whole}
+    for tile in whole if may_split and max(counts.values()) < 2 * gpu.multiprocessors else ():
+        for filled in fillings(counts[tile], depth, gpu.multiprocessors):
+            length = evaluate(Split.of(counts[tile], depth, filled).length, {})
+            for shorter in (one for one in tiles(length) if one.columns == tile.columns):
+                offer(replace(shorter, filled=filled))
     enough = gpu.multiprocessors * 3 // 2  # Each further block stages the left operand again.
 
     def rank(tile: ThinTile) -> tuple[float, ...]:
@@ -147,57 +213,8 @@ def _thin_tile(
     return ThinTile(rows, columns, each, ahead, chunk, slices, uses_mma=False)
 
 
-def depth_chunks(
-    problem: Problem, dtype: DataType, options: MatrixOptions, at_typical: Callable[[Size], int]
-) -> int:
-    """The blocks that share each sum, if a second launch that adds up their parts is worth it.
-
-    One side must be fixed, so that the parts grow no faster than an operand does.
-    """
-    fixed = [side for side in (problem.rows, problem.columns) if isinstance(side, int)]
-    if not fixed or not isinstance(problem.depth, int):
-        return 1
-    most = problem.depth // max(min(fixed), 1)
-    return _best_chunks(problem.map_sizes(at_typical), most, dtype, options)
-
-
-def chunk_counts(problem: Problem, gpu: Target) -> list[int]:
-    """1, and the powers of two that make up to two waves of the smallest tiles."""
-    blocks = evaluate(Schedule(1, TILES[-1]).blocks(problem)[0], {})
-    most = min(
-        evaluate(problem.depth, {}) // _SHORTEST_CHUNK, 2 * gpu.multiprocessors // (blocks or 1)
-    )
-    return [1 << n for n in range(max(most.bit_length(), 1))]
-
-
-def total_time(problem: Problem, chunks: int, item: int, gpu: Target) -> float:
-    """Of the launch that adds up the parts, if there is one."""
-    return microseconds(total_work(problem, chunks, item), gpu) if chunks > 1 else 0
-
-
 def microseconds(work: Work, gpu: Target) -> float:
     return launch_time([work], gpu).microseconds
-
-
-@functools.lru_cache(1024)
-def _best_chunks(problem: Problem, most: int, dtype: DataType, options: MatrixOptions) -> int:
-    gpu, unit, item = options.gpu, options.unit(dtype), item_bytes(dtype)
-    short, long = sorted(evaluate(side, {}) for side in (problem.rows, problem.columns))
-
-    def time(chunks: int) -> float:
-        part = problem.split(chunks)
-        if short <= THIN:
-            part = replace(part, rows=short, columns=long)
-            works = thin_choices(part, Streams.plain(item), Code.plain(part, item), gpu)
-            first = microseconds(next(iter(works.values())), gpu)
-        else:
-            first = min(duration(Schedule(gpu.multiprocessors, t), part, unit, gpu) for t in TILES)
-        return (first + total_time(problem, chunks, item, gpu)) * (
-            _SPLIT_MARGIN if chunks > 1 else 1
-        )
-
-    counts = [count for count in chunk_counts(problem, gpu) if 1 < count <= most]
-    return min([1, *counts], key=time) if counts else 1
 
 
 @functools.lru_cache(1024)
@@ -210,7 +227,3 @@ def _wave_time(tile: Tile, depth: int, unit: Unit, gpu: Target) -> float:
         return microseconds(tiled_work(schedule, problem, unit, gpu, Code(0, 0)), gpu)
 
     return (time(2 * waves) - time(waves)) / waves
-
-
-def _dividing(large: Tile) -> Iterator[Tile]:
-    return (t for t in TILES if t != large and t.rows <= large.rows and t.columns <= large.columns)

@@ -66,7 +66,7 @@ class Staging:
         """A row that fits the team's registers is loaded at once, and no load waits for a norm."""
         count, writer = self._vectors, self._writer
         most = min(STAGED_VECTORS * self._threads, self._tile.chunk // self._width)
-        if not isinstance(count, int) or count > most:
+        if not isinstance(count, int) or count > most or self._tile.filled:
             return
         for first in range(0, count, self._threads):
             valid = less(wanted := self._member + first, count)

@@ -108,8 +108,9 @@ struct Staged {
 // With `UsesMma`, a thread's two streams are its rows of an mma's left operand, and the block's
 // eight rows are the columns of the right one. A sum does not mind the order of its depth.
 template <typename T, int Rows, int Columns, int Each, int Ahead, int Chunk, bool AlongDepth,
-          bool UsesMma, typename Stage, typename Finish, typename Loader, typename... Others>
-INLINE void multiply_thin(Index top, Index left, Index depth, const Stage& stage,
+          bool UsesMma, typename Span, typename Stage, typename Finish, typename Loader,
+          typename... Others>
+INLINE void multiply_thin(Index top, Index left, Index depth, Span own, const Stage& stage,
                           const Finish& finish, const Loader& loader, const Others&... others) {
   using Vector = Held<decltype(loader(0, 0))>;
   constexpr int products = 1 + sizeof...(Others), streams = Each * products;
@@ -121,7 +122,7 @@ INLINE void multiply_thin(Index top, Index left, Index depth, const Stage& stage
   using Left = Staged<T, Rows, Chunk, deep, UsesMma>;
   static_assert(Chunk % span == 0 && (!UsesMma || (Rows == 8 && streams == 2)));
   __shared__ __align__(16) Left staged;
-  __shared__ float partial[parts][products][Rows * Columns];
+  __shared__ __align__(16) float partial[parts][products][Rows * Columns];
 
   const u32 warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4;
   const u32 slice = UsesMma      ? warp % parts * 4 + threadIdx.x % 4
@@ -137,9 +138,10 @@ INLINE void multiply_thin(Index top, Index left, Index depth, const Stage& stage
 #pragma unroll
     for (int step = 0; step < Ahead; ++step) {
 #pragma unroll
-      for (int own = 0; own < Each; ++own) {
-        const Index x = left + own * across + column, k = first + step * stride + slice * deep;
-        int stream = own * products;
+      for (int n = 0; n < Each; ++n) {
+        const Index x = left + n * across + column, wanted = first + step * stride + slice * deep;
+        const Index k = Span::is_split && wanted >= own.end ? depth : wanted;
+        int stream = n * products;
         held[step][stream].take(loader(x, k));
         (held[step][++stream].take(others(x, k)), ...);
       }
@@ -189,21 +191,21 @@ INLINE void multiply_thin(Index top, Index left, Index depth, const Stage& stage
     }
   };
 
-  if (depth) ask(0);
+  if (own.end) ask(own.first);
 #pragma unroll 1
-  for (Index start = 0; start < depth; start += Chunk) {
+  for (Index start = own.first; start < own.end; start += Chunk) {
     __syncthreads();  // At the start, it keeps ptxas from moving the weights' loads into the norm.
     stage(start, staged);
     __syncthreads();
 #pragma unroll 1
-    for (u32 first = 0; first < Chunk && start + first < depth; first += span) {
+    for (u32 first = 0; first < Chunk && start + first < own.end; first += span) {
 #pragma unroll
       for (int step = 0; step < Ahead; ++step) {
         const u32 k = first + step * stride + slice * deep;
-        if constexpr (UsesMma) accumulate_by_mma(held[step], k, start + k < depth);
-        else if (start + k < depth) accumulate(held[step], k);
+        if constexpr (UsesMma) accumulate_by_mma(held[step], k, start + k < own.end);
+        else if (start + k < own.end) accumulate(held[step], k);
       }
-      if (start + first + span < depth) ask(start + first + span);
+      if (start + first + span < own.end) ask(start + first + span);
     }
   }
 
@@ -224,6 +226,7 @@ INLINE void multiply_thin(Index top, Index left, Index depth, const Stage& stage
     }
   }
   __syncthreads();
+  if (!own.template join<products * Rows * Columns, parts>(partial[0][0])) return;
 #pragma unroll 1
   for (u32 place = threadIdx.x; place < Rows * Columns; place += block_threads) {
     float totals[products];

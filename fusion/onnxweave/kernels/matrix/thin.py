@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from onnxweave import sizes
@@ -14,7 +14,7 @@ from onnxweave.kernels.loops import walk
 from onnxweave.kernels.matrix import ranking
 from onnxweave.kernels.matrix.lambdas import Access, Lambdas, runs_along
 from onnxweave.kernels.matrix.nests import ProductNest
-from onnxweave.kernels.matrix.scheduled import Scheduled, batch_index, code_of
+from onnxweave.kernels.matrix.scheduled import Scheduled, batch_index, code_of, place_stretch
 from onnxweave.kernels.matrix.staging import Staging
 from onnxweave.kernels.matrix.tiles import THIN, Streams, ThinTile
 from onnxweave.kernels.matrix.work import Code, thin_work
@@ -37,10 +37,9 @@ def schedule_thin(
     has_batch_form = nest.is_only_thin and streams.suits_mma and not isinstance(problem.rows, int)
     rows = THIN if has_batch_form and not may_be_thin else 0
     offered = [*thin_candidates(nest, lambdas, at_typical, rows=rows)]
-    wanted = None if rows else nest.setting.get("thin_columns")
-    tile = next((one for one in offered if one.columns == wanted), offered[0])
+    tile = next((t for t in offered if not rows and t.setting == nest.setting), offered[0])
     grid = problem.batch, ceil_div(problem.columns, tile.columns), ceil_div(problem.rows, tile.rows)
-    block = writer.index("blockIdx.x", sizes.product(grid))
+    block, stretch = place_stretch(writer, split := tile.split(problem), problem.depth)
     top, left = block % grid[2] * tile.rows, block // grid[2] % grid[1] * tile.columns
     batch = batch_index(writer, block // (grid[1] * grid[2]), problem.batch)
     lambdas.fixed[nest.batch.variable] = batch
@@ -59,7 +58,7 @@ def schedule_thin(
     shape = ", ".join(
         [kind, *(str(int(n)) for n in (*numbers, streams.along_depth, tile.uses_mma))]
     )
-    arguments = *map(writer.size, (top, left, problem.depth)), "stage", "finish", *names
+    arguments = *map(writer.size, (top, left, problem.depth)), stretch, "stage", "finish", *names
     writer.line(f"multiply_thin<{shape}>({', '.join(arguments)});")
     code = _code(nest, lambdas, at_typical)
     code = replace(code, lead_trips=code.lead_trips + staging.reductions)
@@ -69,23 +68,27 @@ def schedule_thin(
         condition = less(problem.rows, tile.rows + 1)
     # Left alone, ptxas unpacks all of a thread's codes before it multiplies any.
     return Scheduled(
-        "thin.cuh", work, condition, tile.uses_mma, least_resident=2 * streams.is_quantised
+        "thin.cuh",
+        work,
+        condition,
+        tile.uses_mma,
+        least_resident=2 * streams.is_quantised,
+        counters=0 if split.parts == 1 else tile.filled // 2,
+        scratch_bytes=split.scratch_bytes(tile.rows * tile.columns),
     )
 
 
 def thin_candidates(
-    nest: ProductNest, lambdas: Lambdas, at_typical: AtTypical, chunks: int = 1, rows: int = 0
-) -> dict[ThinTile, Work]:
-    """The best first, at the typical sizes or for that many `rows`. `chunks` blocks share a sum."""
-    code, problem = (
-        _code(nest, lambdas, at_typical),
-        nest.problem.split(chunks).map_sizes(at_typical),
-    )
+    nest: ProductNest, lambdas: Lambdas, at_typical: AtTypical, rows: int = 0
+) -> Mapping[ThinTile, Work]:
+    """The best first, at the typical sizes or for that many `rows`."""
+    code, problem = _code(nest, lambdas, at_typical), nest.problem.map_sizes(at_typical)
     moved, weights, steps = at_typical(code.bytes), at_typical(code.weights), [*walk([nest.left])]
     typical = Code(moved, weights, left=len(steps), left_bytes=code.left_bytes)
     streams = _streams(nest, _accesses(nest, lambdas, at_typical))
     problem = replace(problem, rows=rows or problem.rows)
-    return ranking.thin_choices(problem, streams, typical, nest.target.gpu, *nest.target.others)
+    targets = nest.target.gpu, *nest.target.others
+    return ranking.thin_choices(problem, streams, typical, not nest.is_only_thin, *targets)
 
 
 def _accesses(nest: ProductNest, lambdas: Lambdas, at_typical: AtTypical) -> list[Access]:

@@ -11,13 +11,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from onnxweave.kernels.matrix.split import Split
+from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.sizes import Size, ceil_div, evaluate, less, select
 
 THIN = 8  # With at most this many rows, a product is bound by reading its other operand.
 SHARED_BYTES = 48 << 10  # No GPU needs an opt-in for that much.
 
 _WAVES_COMPARED = 4
-_CHUNK_MULTIPLE = 64  # Keeps every vector aligned, and every stage but the last full.
+_STAGE_COUNTS = (2, 3, 4, 6, 8, 12, 16)
+_DRAINED = 8192  # The most sums that go through shared memory at once.
+_NORM_BYTES = 6 << 10  # See norm.cuh.
 
 
 @dataclass(frozen=True)
@@ -35,26 +39,53 @@ class Tile:
         return self.rows * self.columns
 
     @property
+    def sums(self) -> int:
+        """Of a thread."""
+        return self.area * self.slices // BLOCK_THREADS
+
+    @property
+    def may_split(self) -> bool:
+        return self.area * self.slices <= _DRAINED
+
+    @property
     def shared_bytes(self) -> int:
-        """The pipeline's stages, which the results reuse: half of them at a time if it is large."""
-        results = 4 * self.slices * min(self.area, 8192)
+        """The pipeline's stages, which the results reuse."""
+        results = 4 * min(self.area * self.slices, _DRAINED) + _NORM_BYTES
         return max((self.rows + self.columns) * self.depth_bytes * self.stages, results)
 
-    def stage_counts(self) -> list[int]:
-        """Those that fit, its own first."""
-        most = SHARED_BYTES // ((self.rows + self.columns) * self.depth_bytes)
-        return list(dict.fromkeys([self.stages, *range(2, most + 1)]))
+    def staged(self, room: int) -> list[Tile]:
+        """With each number of stages that fits that much shared memory, the fewest first."""
+        found = (replace(self, stages=count) for count in _STAGE_COUNTS)
+        return [tile for tile in found if tile.shared_bytes <= room]
+
+    def within(self, room: int) -> Tile:
+        return self if self.shared_bytes <= room else self.staged(room)[-1]
 
 
+# Slices give most warps at least 32 x 32 sums. With fewer, they would wait for shared memory.
 TILES = (
+    Tile(256, 128, 64, 1, 4),
+    Tile(128, 256, 64, 1, 4),
     Tile(128, 128, 64, 1, 3),
+    Tile(128, 64, 128, 2, 4),
+    Tile(64, 128, 128, 2, 4),
     Tile(128, 64, 64, 1, 4),
     Tile(64, 128, 64, 1, 4),
-    Tile(64, 64, 128, 1, 3),
-    Tile(64, 32, 128, 2, 4),
-    Tile(32, 64, 128, 2, 4),
+    Tile(128, 32, 64, 2, 4),
+    Tile(32, 128, 64, 2, 4),
+    Tile(64, 64, 128, 2, 3),
+    Tile(64, 32, 128, 4, 4),
+    Tile(32, 64, 128, 4, 4),
     Tile(32, 32, 128, 4, 4),
 )
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A layer norm or an RMS norm along the depth, with no scale and no bias. See norm.cuh."""
+
+    epsilon: float
+    centres: bool
 
 
 @dataclass(frozen=True)
@@ -93,6 +124,15 @@ class ThinTile:
     chunk: int
     slices: int
     uses_mma: bool
+    filled: int = 0  # See `Split.of`.
+
+    @property
+    def setting(self) -> dict[str, int]:
+        return {"thin_columns": self.columns, "filled": self.filled}
+
+    def split(self, problem: Problem) -> Split:
+        down, across = ceil_div(problem.rows, self.rows), ceil_div(problem.columns, self.columns)
+        return Split.of(problem.batch * down * across, problem.depth, self.filled)
 
 
 @dataclass(frozen=True)
@@ -107,16 +147,15 @@ class Problem:
     @property
     def is_fixed(self) -> bool:
         """Whether the shape of its result is."""
-        return isinstance(self.batch * self.rows * self.columns, int)
+        return isinstance(self.results, int)
+
+    @property
+    def results(self) -> Size:
+        return self.batch * self.rows * self.columns
 
     @property
     def operations(self) -> Size:
         return 2 * self.batch * self.rows * self.columns * self.depth
-
-    def split(self, chunks: int) -> Problem:
-        """With each stretch of the depth as a batch of its own."""
-        length = ceil_div(self.depth, chunks * _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
-        return replace(self, batch=chunks * self.batch, depth=length) if chunks > 1 else self
 
     def map_sizes(self, change: Callable[[Size], Size]) -> Problem:
         return Problem(*map(change, (self.batch, self.rows, self.columns, self.depth)))
@@ -151,6 +190,7 @@ class Schedule:
     small: Tile | None = None
     small_percent: int = 100  # A small tile's time, beside a large one's.
     order: Order = Order()
+    filled: int = 0  # See `Split.of`. Only a schedule without small tiles splits its sums.
 
     @property
     def pieces(self) -> tuple[int, int]:
@@ -168,10 +208,26 @@ class Schedule:
         return {
             "rows": self.large.rows,
             "columns": self.large.columns,
+            "slices": self.large.slices,
             "stages": self.large.stages,
             "small_rows": self.small.rows if self.small else 0,
             "small_columns": self.small.columns if self.small else 0,
+            "filled": self.filled,
         }
+
+    def with_large(self, large: Tile) -> Schedule:
+        """With other stages. The small tile has as many as fit in their place."""
+        small = self.small and (self.small.staged(large.shared_bytes) or [self.small])[-1]
+        return replace(self, large=large, small=small)
+
+    @property
+    def tight(self) -> Schedule:
+        """As it runs on a GPU with little shared memory."""
+        small = self.small and self.small.within(SHARED_BYTES)
+        return replace(self, large=self.large.within(SHARED_BYTES), small=small)
+
+    def split(self, problem: Problem) -> Split:
+        return Split.of(sum(self.blocks(problem)), problem.depth, self.filled)
 
     def grid(self, problem: Problem) -> tuple[Size, Size]:
         return ceil_div(problem.rows, self.large.rows), ceil_div(
@@ -205,8 +261,8 @@ class Schedule:
 def best_order(problem: Problem, tile: Tile, multiprocessors: int, is_fixed: bool) -> Order:
     """Bands that make a wave square in elements, along the axis whose waves read less."""
     down, across = (evaluate(n, {}) for n in Schedule(multiprocessors, tile).grid(problem))
-    of_rows = Order(round(math.sqrt(multiprocessors * tile.columns / tile.rows)))
-    of_columns = Order(round(math.sqrt(multiprocessors * tile.rows / tile.columns)), False)
+    of_rows = Order(round(math.sqrt(multiprocessors * tile.columns / tile.rows)) or 1)
+    of_columns = Order(round(math.sqrt(multiprocessors * tile.rows / tile.columns)) or 1, False)
     if down * across <= multiprocessors:
         return Order() if is_fixed else of_rows
 

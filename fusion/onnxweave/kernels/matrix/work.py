@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from onnxweave.cost.gpus import Target
 from onnxweave.cost.work import Unit, Work
 from onnxweave.kernels.matrix.tiles import (
+    Norm,
     Problem,
     Schedule,
     Streams,
@@ -14,7 +15,7 @@ from onnxweave.kernels.matrix.tiles import (
     Tile,
 )
 from onnxweave.kernels.writer import BLOCK_THREADS
-from onnxweave.sizes import Size, ceil_div, less, maximum, select
+from onnxweave.sizes import Size, ceil_div, less, maximum, minimum, select
 
 STAGED_VECTORS = 4  # That a thread of the thin kernel loads of the left operand at once.
 _REQUEST_BYTES = 64  # A narrower piece of a row costs as much as this one.
@@ -22,6 +23,7 @@ _STEP_INSTRUCTIONS = 24  # Of a thread, for the copies and the barrier of one st
 # cuBLAS's kernels take over a microsecond longer than a plain one however little they do. So our
 # tiled kernels wait this often to fetch their code, fill their pipeline and drain their results.
 FIXED_TRIPS = 6
+_NORM_INSTRUCTIONS = 3  # For one result.
 DRAIN_INSTRUCTIONS = 4  # For one result, on its way through shared memory.
 
 
@@ -39,6 +41,7 @@ class Code:
     lead_trips: Size = 0  # For a norm before the product, and for the loads of the epilogue.
     left_bytes: int = 0  # That the thin kernel reads for one element of the left operand.
     has_residual: bool = False  # Whether the epilogue loads something else for every result.
+    norm: Norm | None = None  # That the tiled kernel applies to its left operand.
 
     @classmethod
     def plain(cls, problem: Problem, item: int) -> Code:
@@ -51,29 +54,38 @@ class Code:
 def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, code: Code) -> Work:
     item, large, small = unit.item_bytes, schedule.large, schedule.small or schedule.large
     (large_blocks, small_blocks), slot = schedule.blocks(problem), issue_slot(unit, gpu)
+    split = schedule.split(problem)
+    is_split = less(1, split.parts)
+    length, large_blocks = minimum(split.length, problem.depth), large_blocks * split.parts
 
     def steps(tile: Tile) -> Size:
-        return ceil_div(problem.depth, tile.depth_bytes // item)
+        return ceil_div(length, tile.depth_bytes // item)
 
     def needs(tile: Tile) -> tuple[Size, Size, Size]:
         """One block's operations, and its bytes from L2 and through shared memory."""
         depth, edge = steps(tile) * (tile.depth_bytes // item), tile.rows + tile.columns
-        reads = _shared_reads(unit, tile)
+        reads, multiplied = _shared_reads(unit, tile), tile.area
+        if (
+            code.norm
+        ):  # A row's sums take the place of 16 further columns, and a column's of 8 rows.
+            reads += tile.rows + code.norm.centres * tile.columns
+            multiplied += 16 * tile.rows + code.norm.centres * 8 * tile.columns
         loading = tile.rows * code.left + tile.columns * code.right
         loading += reads // 4 if unit is Unit.FP32 else 0
-        finishing = tile.area * (code.finish + DRAIN_INSTRUCTIONS * tile.slices)
+        finish = code.finish + _NORM_INSTRUCTIONS * bool(code.norm)
+        finishing = tile.area * (finish + DRAIN_INSTRUCTIONS * (tile.slices + 2 * is_split))
         stepping = steps(tile) * BLOCK_THREADS * _STEP_INSTRUCTIONS
         # Threads of a warp that multiply floats read the same vectors, which halves the cycles.
         shared = depth * item * (edge + (reads // 2 if unit is Unit.FP32 else reads))
         return (
-            depth * (2 * tile.area + slot * loading) + slot * (stepping + finishing),
-            (problem.depth * edge + tile.area * (1 + code.has_residual)) * item,
-            shared + 8 * tile.area * tile.slices,
+            depth * (2 * multiplied + slot * loading) + slot * (stepping + finishing),
+            (length * edge + tile.area * (1 + code.has_residual)) * item + is_split * 8 * tile.area,
+            shared + 8 * tile.area * tile.slices * (1 + is_split),
         )
 
     def lead(tile: Tile) -> Size:
         passes = tile.area // (4 * BLOCK_THREADS) if code.has_residual else 1
-        return FIXED_TRIPS + code.lead_trips * passes
+        return FIXED_TRIPS + code.lead_trips * passes + split.trips(tile.area) + bool(code.norm)
 
     def trips(tile: Tile) -> Size:
         return lead(tile) + ceil_div(steps(tile), tile.stages - 1 if code.is_async else 1)
@@ -83,7 +95,6 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
         for one, other in zip(needs(large), needs(small), strict=True)
     )
     has_large = less(0, large_blocks) if schedule.small else 1
-    sums = large.area * large.slices // BLOCK_THREADS
     return Work(
         unit,
         large_blocks + small_blocks,
@@ -92,7 +103,7 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
         problem.operations,
         round_trips=select(has_large, trips(large), trips(small)),
         traffic=traffic,
-        registers=(2 if unit is Unit.FP32 else 1) * sums + 48,
+        registers=(2 if unit is Unit.FP32 else 1) * large.sums + 48 + 16 * bool(code.norm),
         shared_bytes=schedule.shared_bytes,
         weights=code.weights,
         lead_trips=select(has_large, lead(large), lead(small)),
@@ -105,12 +116,13 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
 
 def thin_work(problem: Problem, tile: ThinTile, streams: Streams, code: Code) -> Work:
     """The first vectors of the right operands arrive while the left one is staged."""
-    rows, columns, depth, item = tile.rows, tile.columns, problem.depth, streams.item
-    blocks = problem.batch * ceil_div(problem.columns, columns) * ceil_div(problem.rows, rows)
+    rows, columns, split, item = tile.rows, tile.columns, tile.split(problem), streams.item
+    blocks, depth = split.blocks, minimum(split.length, problem.depth)
     (wide, deep), own = streams.vector, tile.each * streams.count
     steps, restagings = ceil_div(depth, tile.slices * deep), ceil_div(depth, tile.chunk) - 1
     staging = ceil_div(rows * depth * item, BLOCK_THREADS * STAGED_VECTORS * 16)
     lead = FIXED_TRIPS // 2 + maximum(staging, restagings + 1) + code.lead_trips
+    lead += split.trips(rows * columns)
 
     row_bits = columns * streams.bits + (columns * 8 * item // deep if streams.is_quantised else 0)
     row_bits = row_bits if streams.along_depth else max(row_bits, 8 * _REQUEST_BYTES)
@@ -134,7 +146,7 @@ def thin_work(problem: Problem, tile: ThinTile, streams: Streams, code: Code) ->
         code.bytes,
         0 if tile.uses_mma else streams.count * problem.operations,  # Tensor cores idle.
         round_trips=lead + maximum(ceil_div(steps, tile.ahead), 1) - 1,
-        traffic=blocks * fetched,
+        traffic=blocks * fetched + 2 * split.scratch_bytes(rows * columns),
         registers=32 + own * (tile.ahead * vector_registers + sums),
         shared_bytes=rows * (tile.chunk * item + 32 * streams.count * columns),
         weights=code.weights,
@@ -144,13 +156,6 @@ def thin_work(problem: Problem, tile: ThinTile, streams: Streams, code: Code) ->
     )
 
 
-def total_work(problem: Problem, chunks: int, item: int) -> Work:
-    """Roughly the second launch of a split sum, for the choice of `chunks`."""
-    results = problem.batch * problem.rows * problem.columns
-    moved, trips = results * (4 * chunks + item), -(-chunks // 4)
-    return Work(Unit.FP32, ceil_div(results, BLOCK_THREADS), BLOCK_THREADS, moved, 0, trips)
-
-
 def issue_slot(unit: Unit, gpu: Target) -> int:
     """The operations that could be issued in place of one thread's ordinary instruction."""
     return max(round(2 * gpu.own_rate(unit) / gpu.rate(Unit.FP32)), 2)
@@ -158,8 +163,7 @@ def issue_slot(unit: Unit, gpu: Target) -> int:
 
 def _shared_reads(unit: Unit, tile: Tile) -> int:
     """Elements for each step of the depth: the fewer, the more sums a thread or a warp has."""
+    high, wide = {16: (32, 16), 32: (32, 32), 64: (64, 32), 128: (64, 64)}[tile.sums]
     if unit is Unit.FP32:
-        high, wide = (8 if side >= 128 else 4 for side in (tile.rows, tile.columns))
-    else:
-        high, wide = (64, 32) if tile.area > 8192 else (32, 32) if tile.area == 8192 else (32, 16)
+        high, wide = {16: (4, 4), 32: (8, 4), 64: (8, 8)}[tile.sums]
     return tile.area // high + tile.area // wide
