@@ -132,7 +132,7 @@ def test_every_shape_has_a_tile_whose_warps_read_whole_lines():
     ):
         streams, problem = Streams(item, bits, width, along, count), Problem(1, rows, 4096, depth)
         if along or not streams.is_quantised:
-            tiles = ranking.thin_choices(problem, streams, Code.plain(problem, item), gpu)
+            tiles = ranking.thin_choices(problem, streams, Code.plain(problem, item), False, gpu)
             reach = min(tile.slices for tile in tiles) * width
             assert not along or reach * bits >= 8 * 128 or reach >= min(depth, 32 * width)
 
