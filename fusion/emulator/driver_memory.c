@@ -56,6 +56,11 @@ EXPORT CUresult cuMemcpyDtoD_v2(void* target, const void* source, size_t bytes) 
   return copy(target, source, bytes);
 }
 
+EXPORT CUresult cuMemcpyDtoDAsync_v2(void* target, const void* source, size_t bytes, void* stream) {
+  (void)stream;
+  return cuMemcpyDtoD_v2(target, source, bytes);
+}
+
 EXPORT CUresult cuMemsetD32Async(void* target, unsigned value, size_t count, void* stream) {
   (void)stream;
   REQUIRE_CONTEXT();

@@ -41,8 +41,7 @@ static size_t buffer_count(const Frame* frame) {
   return first_scratch(frame->values.plan) + frame->branch->scratch_bytes.count;
 }
 
-// The first buffer that is the same tensor as this one: an output may have an input's memory.
-static const Buffer* owner_of(const Frame* frame, const Buffer* buffer) {
+const Buffer* owner_of(const Frame* frame, const Buffer* buffer) {
   const Buffer* owner = frame->buffers;
   while (owner < buffer && !(buffer->data && is_one_tensor(owner, buffer))) ++owner;
   return owner;

@@ -15,3 +15,6 @@ bool copies_return(const Frame* frame, Error* error);
 
 // Call it even after a failure.
 void copies_free(const Frame* frame);
+
+// The first buffer that is the same tensor as this one: an output may have an input's memory.
+const Buffer* owner_of(const Frame* frame, const Buffer* buffer);

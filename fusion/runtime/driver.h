@@ -62,6 +62,7 @@ typedef struct {
   X(cuMemFree, "_v2", CUdeviceptr)                                                              \
   X(cuMemcpyHtoD, "_v2", CUdeviceptr, const void*, size_t)                                      \
   X(cuMemcpyDtoH, "_v2", void*, CUdeviceptr, size_t)                                            \
+  X(cuMemcpyDtoDAsync, "_v2", CUdeviceptr, CUdeviceptr, size_t, CUstream)                       \
   X(cuMemsetD32Async, "", CUdeviceptr, unsigned, size_t, CUstream)                              \
   X(cuMemsetD8, "_v2", CUdeviceptr, unsigned char, size_t)
 

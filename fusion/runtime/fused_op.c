@@ -8,6 +8,7 @@
 #include "branches.h"
 #include "copies.h"
 #include "counters.h"
+#include "realign.h"
 #include "tensors.h"
 
 // Room for about 2,000 values. A larger frame goes on the heap.
@@ -213,8 +214,10 @@ static bool run_on_stream(FusedOp* op, Frame* frame, Error* error) {
   for (size_t i = 0; ok && i < count; ++i) {
     ok = !scratch[i].bytes || frame_allocate(frame, scratch[i].bytes, &scratch[i].address, error);
   }
-  ok = ok && run_steps(op, frame, error);
+  ok = ok && realign_copy_in(frame, error) && run_steps(op, frame, error) &&
+       realign_copy_out(frame, error);
   // ORT's arena hands this memory out again only to work that is ordered after ours.
+  realign_free(frame, op->allocator);
   for (size_t i = 0; i < count; ++i) {
     if (scratch[i].address) ort_ignore(ort.AllocatorFree(op->allocator, (void*)scratch[i].address));
   }
@@ -237,6 +240,11 @@ static bool allows_tf32(const Frame* frame) {
   return answer != NULL;
 }
 
+static bool choose(FusedOp* op, Frame* frame, Error* error) {
+  return choose_branch(&op->kernels, &op->operators, frame, error) ||
+         (realign_mark(frame) && choose_branch(&op->kernels, &op->operators, frame, error));
+}
+
 static bool run_in_frame(FusedOp* op, OrtKernelContext* context, Frame* frame, Error* error) {
   bool on_cuda = op->provider == PROVIDER_CUDA, pushed;
   void* stream = NULL;
@@ -252,7 +260,7 @@ static bool run_in_frame(FusedOp* op, OrtKernelContext* context, Frame* frame, E
   frame->allows_tf32 = op->plan.needs_tf32 && allows_tf32(frame);
   // On the CPU provider, all sessions share a real GPU's default stream.
   frame->preemption = (Preemption){.flag = op->flag, .may_wait = on_cuda || op->driver.is_emulator};
-  if (!bind_tensors(frame, error) || !choose_branch(&op->kernels, &op->operators, frame, error) ||
+  if (!bind_tensors(frame, error) || !choose(op, frame, error) ||
       !driver_enter(&op->driver, op->context, &pushed, error)) {
     return false;
   }

@@ -66,6 +66,24 @@ def unaligned_pointers_take_the_general_variant():
         assert variant == width
 
 
+def unaligned_pointers_are_copied_for_a_plan_that_has_no_variant_for_them():
+    plan, size = sum_plan(), 64
+    session = on_cuda(plan.with_variants(lambda variants: variants[:1]))
+    whole = {**sum_feeds(size + 4), "out0": np.full(size + 4, 7, np.float32)}
+    for skipped in [(1, 0, 0), (0, 2, 3), (4, 0, 1), (1, 1, 1)]:
+        on_device = {k: ort.OrtValue.ortvalue_from_numpy(v, "cuda") for k, v in whole.items()}
+        binding, feeds = session.io_binding(), {}
+        for (name, value), skip in zip(on_device.items(), skipped, strict=True):
+            bind = binding.bind_output if name == "out0" else binding.bind_input
+            bind(name, "cuda", 0, np.float32, [size], value.data_ptr() + 4 * skip)
+            feeds[name] = whole[name][skip : skip + size]
+        binding.bind_output("out1", "cuda")
+        session.run_with_iobinding(binding)
+        expected = whole["out0"].copy()
+        expected[skipped[2] : skipped[2] + size] = expected_sum(feeds)
+        np.testing.assert_array_equal(on_device["out0"].numpy(), expected)
+
+
 def eight_concurrent_runs_of_different_shapes():
     session = on_cuda(sum_plan())
 
@@ -125,6 +143,7 @@ CASES = (
     concurrent_runs_have_counters_of_their_own,
     steps_share_scratch,
     unaligned_pointers_take_the_general_variant,
+    unaligned_pointers_are_copied_for_a_plan_that_has_no_variant_for_them,
     eight_concurrent_runs_of_different_shapes,
     dims_are_read_on_the_host,
     shared_memory_past_the_default_limit,

@@ -59,7 +59,9 @@ def variants(region: Region) -> list[list[Variant]]:
         ]
     elif _has_scores(region):
         assumed[1:] = [(a, Style(64, WIDEST_ACCESS)) for a in (divisible(as_typical), as_typical)]
-    general = _launches(base, Style(32 if _is_narrow(region) == 1 else 64, 1))
+    # A second product just for misaligned tensors would double the build. The runtime copies them.
+    alignment = WIDEST_ACCESS if region.has_products and not region.typical else 1
+    general = _launches(base, Style(32 if _is_narrow(region) == 1 else 64, alignment))
     found = [[variant] for variant in general]
     # A launch that is typically empty is not worth the time that faster variants take to compile.
     launched = _launched(base.region)
