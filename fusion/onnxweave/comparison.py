@@ -18,6 +18,8 @@ from onnxweave.model.normalise import normalise
 from onnxweave.model.save import FilePath
 from onnxweave.model.workspace import Workspace, temporary_workspace
 from onnxweave.options import Options
+from onnxweave.precision.convert import Conversion, convert
+from onnxweave.precision.findings import Findings
 from onnxweave.progress import OnProgress, Stages
 from onnxweave.verification.interface import check_interface, frozen_shapes
 from onnxweave.verification.place import device, device_name, gpu_notes
@@ -35,12 +37,18 @@ def verify(
         with stage("load"):
             first, second, inputs = _pair(original, fused, chosen, workspace)
         with stage("verify"):
+            conversion = _repeated(first, second, inputs, chosen, workspace)
+            first = conversion.model if conversion else first
             reference = _runnable(Original(first, inputs, workspace, second))
             checks = [
                 *reference.check_kernels(second, device(), chosen.tf32),
                 *reference.check_fallback(second),
             ]
-    notes = [*gpu_notes(), *reference.notes]
+            notes = [*gpu_notes(), *reference.notes]
+            if conversion:
+                checks.append(conversion.check(inputs.shapes))
+                errors = conversion.errors_of(reference.last_runs, workspace)
+                notes.append(f"the reference is the original in fp16. {conversion.summary(errors)}")
     result = summarise([*map(without_groups, checks)], device_name(), reference.unchecked, notes)
     return {**result, "passed": result["passed"] and reference.coverage.is_enough}
 
@@ -72,6 +80,19 @@ def _pair(
     inputs = resolve_inputs(normalise(first, workspace).graph, options)
     inputs.check_verifiable()
     return first, second, inputs
+
+
+def _repeated(
+    first: onnx.ModelProto,
+    second: onnx.ModelProto,
+    inputs: Inputs,
+    options: Options,
+    workspace: Workspace,
+) -> Conversion | None:
+    """The conversion that lies between the two models, if any does."""
+    found = Findings.recorded_in(second)
+    known = None if found == Findings.recorded_in(first) else found
+    return convert(first, inputs, workspace, known) if known or options.precision else None
 
 
 def _runnable(original: Original) -> Original:

@@ -20,6 +20,7 @@ from onnxweave.errors import InvalidInput
 
 STRATEGIES = ("auto", "weave", "partition", "sequential", "split")
 MATMUL_MODES = ("auto", "library", "own")
+PRECISIONS = ("fp16",)
 MOST_CASES = 16
 
 _Value = TypeVar("_Value")
@@ -42,6 +43,7 @@ class Options:
     preemptible: bool = False
     target: str | None = None
     dump: str | os.PathLike[str] | None = None
+    precision: str | None = None
     early_launch: bool | None = None  # For experiments: it overrules what a GPU has measured.
 
     def __post_init__(self) -> None:
@@ -57,6 +59,9 @@ class Options:
             raise InvalidInput("static freezes one size of each dimension, but several are given")
         _check_choice("strategy", self.strategy, STRATEGIES)
         _check_choice("matmul", self.matmul, MATMUL_MODES)
+        if self.precision is not None:
+            object.__setattr__(self, "precision", str(self.precision).strip().lower())
+            _check_choice("precision", str(self.precision), PRECISIONS)
         if not (isinstance(self.tune_seconds, Real) and 0 <= self.tune_seconds < math.inf):
             raise InvalidInput(
                 f"tune_seconds must be a number, 0 or more, not {self.tune_seconds!r}"

@@ -23,18 +23,18 @@ from onnxweave.measure.early import try_early_starts, with_early_starts
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer, ModelTiming
 from onnxweave.measure.tuner import Tuner
-from onnxweave.model import protos
 from onnxweave.model.folder import ModelFolder, check_outputs, fused_folder
 from onnxweave.model.input_shapes import Inputs, resolve_inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.save import FilePath, save
-from onnxweave.model.workspace import Workspace, data_bytes, temporary_workspace
+from onnxweave.model.workspace import Workspace, temporary_workspace, weight_bytes
 from onnxweave.options import Options
 from onnxweave.passes.run import SIMPLIFY, Prepared, run_passes
 from onnxweave.planner.plan import Plan, Planner, Schedules
 from onnxweave.planner.policy import Evidence, Policy, Rejections
 from onnxweave.planner.survey import Survey
+from onnxweave.precision.convert import Conversion, convert
 from onnxweave.progress import SHARES, OnProgress, Stages
 from onnxweave.report.compose import compose
 from onnxweave.report.result import Result
@@ -47,7 +47,7 @@ from onnxweave.verification.place import device, device_name, gpu_notes
 from onnxweave.verification.records import failure
 from onnxweave.verification.whole import Original, summarise
 
-_PLANNING = ("load", "prepare", "plan")
+_PLANNING = ("load", "convert", "prepare", "plan")
 _ON_A_GPU = ("measure", "bench")
 
 
@@ -59,10 +59,12 @@ class _Job:
     workspace: Workspace
     stage: Stages
     dump: Dump
-    original: Original
+    original: Original  # What is fused: with `conversion`, the converted model.
     inputs: Inputs
     policy: Policy
     before: Forecast
+    given: Forecast
+    conversion: Conversion | None
     measurements: Measurements
     tuner: Tuner | None
     builds: bool
@@ -86,11 +88,13 @@ def optimize(
             return optimize(folder.model, place, progress=progress, **options)
     model = model_file(Path(model))
     with temporary_workspace() as workspace, Measurer(chosen, workspace) as measurer:
-        stage = Stages([s for s in SHARES if measurer.tuner or s not in _ON_A_GPU], progress)
+        stage = _stages(
+            [s for s in SHARES if measurer.tuner or s not in _ON_A_GPU], chosen, progress
+        )
         with stage("load"):
             check_outputs(model, target, others=others)
             loaded = load(Path(model), workspace)
-            job = _job(loaded.proto, chosen, workspace, stage, measurer)
+        job = _job(loaded.proto, chosen, workspace, stage, measurer)
         done, original = _settle(job), job.original
         with stage("verify"):
             fused = inject(done.prepared.proto, done.calls, done.plan.facts)
@@ -102,9 +106,13 @@ def optimize(
             job.dump.checks("verify model", checks)
             if failed := [check for check in checks if not check["passed"]]:
                 raise Error(f"the fused model failed its check: {failure(failed[0])}")
-        timing = measurer.judge(loaded.proto, fused, original.samples, stage)
+        timing = measurer.judge(original.model, fused, original.samples, stage, loaded.proto)
+        errors = None
+        if job.conversion and done.is_converted and not timing.keeps_original:
+            with stage("verify"):
+                errors = job.conversion.errors_of(original.last_runs, workspace)
         with stage("inject"):
-            better = loaded.proto if timing.keeps_original else fused
+            better = original.model if timing.keeps_original else fused
             needed = [Path(model), *loaded.data_files, *others]
             save(better, workspace, target, needed, external=bool(loaded.data_files))
         verification = summarise(
@@ -113,13 +121,13 @@ def optimize(
             [*original.unchecked, *done.checks.unchecked],
             [*gpu_notes(), *original.notes, *done.notes],
         )
-        return compose(Path(model), done, timing, verification, stage.seconds)
+        return compose(Path(model), done, timing, verification, stage.seconds, errors)
 
 
 def analyze(model: FilePath, *, progress: OnProgress = None, **options: Any) -> Report:
     """The plan that `optimize` would build, with its reasons. Nothing is compiled or timed."""
-    stage = Stages(_PLANNING, progress)
-    with planned(model, Options.from_keywords(options), stage) as result:
+    chosen = Options.from_keywords(options)
+    with planned(model, chosen, stage := _stages(_PLANNING, chosen, progress)) as result:
         timing = ModelTiming(obstacle=gpu_obstacle() or "analyze times nothing")
         return compose(Path(model), result, timing, None, stage.seconds)
 
@@ -129,8 +137,12 @@ def planned(model: FilePath, options: Options, stage: Stages | None = None) -> I
     stage = stage or Stages(_PLANNING, None)
     with temporary_workspace() as workspace:
         with stage("load"):
-            job = _job(load(Path(model), workspace).proto, options, workspace, stage, None)
-        yield _settle(job)
+            proto = load(Path(model), workspace).proto
+        yield _settle(_job(proto, options, workspace, stage, None))
+
+
+def _stages(names: Sequence[str], options: Options, progress: OnProgress) -> Stages:
+    return Stages([name for name in names if options.precision or name != "convert"], progress)
 
 
 def _settle(job: _Job) -> Result:
@@ -169,8 +181,20 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
         return compiled.rejections
     with stage("plan"):
         after = Forecast(inject(prepared.proto, calls, plan.facts), job.inputs.shapes, workspace)
-        given, notes = (job.options, policy, job.measurements), (*rejections.notes, *plan.notes)
-        result = Result(*given, prepared, plan, calls, job.before, after, checks, notes)
+        result = Result(
+            options=job.options,
+            policy=policy,
+            measurements=job.measurements,
+            prepared=prepared,
+            plan=plan,
+            calls=calls,
+            given=job.given,
+            conversion=job.conversion,
+            before=job.before,
+            after=after,
+            checks=checks,
+            notes=(*rejections.notes, *plan.notes),
+        )
         if SIMPLIFY not in rejections.passes and (found := slowing_parts(result, job.inputs)):
             return found
     if job.builds:
@@ -203,20 +227,28 @@ def _job(
     measurer: Measurer | None,
 ) -> _Job:
     """Without a `measurer`, the job only plans."""
-    dump, model = Dump(options.dump), normalise(proto, workspace)
-    dump.graph("load", model.graph)
-    inputs = resolve_inputs(model.graph, options)
-    inputs.check_verifiable()
-    before = Forecast(workspace.serialize(model), inputs.shapes, workspace)
-    weights = sum(map(data_bytes, protos.all_tensors(proto)))
-    targets = tuple(target.with_resident_weights(weights) for target in options.targets)
+    with stage("load"):
+        dump, model = Dump(options.dump), normalise(proto, workspace)
+        dump.graph("load", model.graph)
+        inputs = resolve_inputs(model.graph, options)
+        inputs.check_verifiable()
+        before = given = Forecast(workspace.serialize(model), inputs.shapes, workspace)
+        verified, notes = affordable(inputs, before, options.targets[0], weight_bytes(proto))
+    conversion = None
+    if options.precision:
+        with stage("convert"):
+            if (conversion := convert(proto, verified, workspace)).converted:
+                proto = conversion.model
+                dump.graph("convert", normalise(proto, workspace).graph)
+                before = Forecast(proto, inputs.shapes, workspace)
+    targets = tuple(target.with_resident_weights(weight_bytes(proto)) for target in options.targets)
     policy = Policy(options.matmul, options.tf32, targets, inputs.cases)
-    verified, notes = affordable(inputs, before, targets[0], weights)
     original = Original(proto, verified, workspace)
     original.notes += notes
     known = measurer.measurements if measurer else Measurements(options, usable_gpu())
+    models = original, inputs, policy, before, given, conversion
     tools = known, measurer.tuner if measurer else None, measurer is not None
-    return _Job(options, workspace, stage, dump, original, inputs, policy, before, *tools)
+    return _Job(options, workspace, stage, dump, *models, *tools)
 
 
 def _unproven_passes(prepared: Prepared, original: Original) -> Rejections:

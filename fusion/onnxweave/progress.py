@@ -13,6 +13,7 @@ _Item = TypeVar("_Item")
 # The rough part of a job's time that each stage takes.
 SHARES = {
     "load": 5,
+    "convert": 15,
     "prepare": 15,
     "plan": 5,
     "measure": 200,

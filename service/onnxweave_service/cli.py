@@ -89,6 +89,9 @@ def submit(
     arch: Annotated[list[str] | None, typer.Option(help="An architecture, such as sm_90.")] = None,
     strategy: Annotated[str, typer.Option(help="How a group becomes one kernel.")] = "auto",
     matmul: Annotated[str, typer.Option(help="Whether products stay with cuBLAS.")] = "auto",
+    precision: Annotated[
+        str | None, typer.Option(metavar="fp16", help="Convert an fp32 model.")
+    ] = None,
     tf32: Annotated[bool, typer.Option("--tf32", help="Allow TF32 in matrix kernels.")] = False,
     tune_seconds: Annotated[
         float | None, typer.Option(metavar="N", help="With a GPU: how long to search.")
@@ -112,6 +115,7 @@ def submit(
         "target": target,
         "strategy": strategy,
         "matmul": matmul,
+        "precision": precision,
         "tf32": tf32,
     }
     single |= {"tune_seconds": tune_seconds, "preemptible": preemptible}

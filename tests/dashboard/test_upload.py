@@ -49,6 +49,7 @@ def test_a_dropped_model_is_sent_with_the_options_as_people_type_them(page, quic
     page.get_by_label("Priority").fill("7")
     page.get_by_label("Seconds to tune").fill("2.5")
     page.get_by_label("TF32").check()
+    page.get_by_label("Convert an fp32 model").check()
     page.get_by_label("give way").check()
     page.get_by_label("Freeze").check()
     page.get_by_role("button", name="Optimise").click()
@@ -64,6 +65,7 @@ def test_a_dropped_model_is_sent_with_the_options_as_people_type_them(page, quic
         "static": True,
         "preemptible": True,
         "tf32": True,
+        "precision": "fp16",
         "tune_seconds": 2.5,
     }
     assert {name: job["options"][name] for name in expected} == expected

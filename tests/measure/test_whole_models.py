@@ -70,6 +70,16 @@ def test_a_slower_model_is_not_handed_over(cuda_provider, machine, tmp_path):
     fused.check(x=normal(5, 64))
 
 
+def test_a_converted_model_that_fusing_slows_is_written_unfused(cuda_provider, machine, tmp_path):
+    machine(mixed_us=100)
+    report = (fused := fuse(model(), tmp_path, precision="fp16", **OPTIONS)).report
+    assert "the output is the unfused fp16 model" in report["summary"] and fused.groups == []
+    assert report["latency"]["after_us"] == report["precision"]["unfused_us"]
+    assert {node.domain for node in fused.model.graph.node} == {""}
+    assert onnx.TensorProto.FLOAT16 in {t.data_type for t in fused.model.graph.initializer}
+    assert onnxweave.verify(fused.original, fused.path)["passed"]
+
+
 def test_a_mode_that_ort_refuses_gets_the_reason(cuda_provider, machine, tmp_path):
     machine()
     path = tmp_path / "on_the_cpu.onnx"

@@ -13,7 +13,7 @@ from rich import progress as bars
 import onnxweave
 from onnxweave.cli.terminal import console
 from onnxweave.cli.tuning import TuningDb
-from onnxweave.options import MATMUL_MODES, STRATEGIES, Options
+from onnxweave.options import MATMUL_MODES, PRECISIONS, STRATEGIES, Options
 from onnxweave.outputs import write_text
 from onnxweave.progress import Progress
 from onnxweave.report.terminal import print_bench, print_report, print_verification, printable
@@ -54,6 +54,12 @@ Matmul = Annotated[
 Tf32 = Annotated[
     bool, typer.Option("--tf32", help="Our matrix kernels may round fp32 to TF32, as ORT's do.")
 ]
+Precision = Annotated[
+    str | None,
+    typer.Option(
+        metavar="|".join(PRECISIONS), help="Convert an fp32 model. Its inputs and outputs stay."
+    ),
+]
 Preemptible = Annotated[
     bool, typer.Option("--preemptible", help="Let long kernels give way to an urgent model.")
 ]
@@ -80,6 +86,7 @@ def optimize(
     arch: Arch = None,
     strategy: Strategy = "auto",
     matmul: Matmul = "auto",
+    precision: Precision = None,
     tf32: Tf32 = False,
     preemptible: Preemptible = False,
     tune_seconds: TuneSeconds = Options.tune_seconds,
@@ -113,6 +120,7 @@ def analyze(
     arch: Arch = None,
     strategy: Strategy = "auto",
     matmul: Matmul = "auto",
+    precision: Precision = None,
     tf32: Tf32 = False,
     preemptible: Preemptible = False,
     tuning_db: TuningDb = None,
@@ -136,6 +144,10 @@ def verify(
     dim: Dim = None,
     shape: Shape = None,
     inputs: Samples = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(metavar="fp16", help="Another tool converted it. Ours is recognised."),
+    ] = None,
     tf32: Tf32 = False,
 ) -> None:
     """Check that a fused model computes what the original does."""

@@ -40,6 +40,11 @@ class ModelTiming:
     bench: Bench | None = None
     keeps_original: bool = False
     obstacle: str = ""  # Shown if the two models were not compared.
+    against_given: Bench | None = None  # The output's race with fp32, if `bench` is with fp16.
+
+    @property
+    def rival(self) -> str:
+        return "the unfused fp16 model" if self.against_given else "the original"
 
 
 class Measurer:
@@ -103,7 +108,9 @@ class Measurer:
         fused: onnx.ModelProto,
         samples: Sequence[Sample],
         stage: Stages,
+        given: onnx.ModelProto,
     ) -> ModelTiming:
+        """`original` is what was fused: the `given` model, or its conversion."""
         if not self.tuner:
             return ModelTiming(obstacle=self._obstacle)
         if self._cuda_obstacle:
@@ -112,9 +119,13 @@ class Measurer:
             return ModelTiming(obstacle="ONNX Runtime lacks one of its operators")
         with stage("bench"):
             bench, is_better = self.bench(original, fused, samples[0])
+            output = original if is_better is False else fused
+            second = None if given is original else self.bench(given, output, samples[0])[0]
         if is_better is None:
-            return ModelTiming(bench, obstacle="the original did not run on the CUDA provider")
-        return ModelTiming(bench, not is_better, obstacle="this is not a GPU")
+            return ModelTiming(
+                bench, False, "the original did not run on the CUDA provider", second
+            )
+        return ModelTiming(bench, not is_better, "this is not a GPU", second)
 
     @functools.cached_property
     def _cuda_obstacle(self) -> str:

@@ -135,6 +135,10 @@ def data_bytes(tensor: onnx.TensorProto) -> int:
     return (math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth + 7) // 8
 
 
+def weight_bytes(model: onnx.ModelProto) -> int:
+    return sum(map(data_bytes, protos.all_tensors(model)))
+
+
 def external_path(tensor: onnx.TensorProto, folder: Path) -> Path:
     location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
     return folder / location.replace("\\", "/")

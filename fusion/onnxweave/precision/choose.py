@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_nodes, operator_name, subgraphs, values_read
 from onnxweave.analysis.facts import Facts
-from onnxweave.analysis.placement import is_left_to_cpu
 from onnxweave.precision.findings import Cause, Findings
 from onnxweave.precision.operators import (
     BOUNDS,
@@ -24,6 +23,7 @@ from onnxweave.precision.operators import (
     UNBOUNDED,
     Floats,
 )
+from onnxweave.precision.ranges import LARGEST
 
 _LARGE_WEIGHT = 1 << 18  # Elements. Halving so many pays wherever they are read.
 _LOOKUPS = ("Gather", "EmbedLayerNormalization")
@@ -49,7 +49,6 @@ class Chooser:
 
     def __init__(self, graph: ir.Graph, facts: Facts, floats: Floats) -> None:
         self._facts, self._floats, self._nodes = facts, floats, list(all_nodes(graph))
-        self._opset = graph.opset_imports.get("", 0)
         self.seeds = {node for node in self._nodes if self._is_seed(node)}
         self.inner = self._after_seeds()
         self._exact = self._read_only_in_fp32()
@@ -75,9 +74,9 @@ class Chooser:
             elif rule := self._rule(node, varying, fragile, is_masked):
                 kept[node] = Kept("rule", result, rule)
             elif node.name in unreached:
-                kept[node] = Kept("unreached", result, "no sample runs the body that it is in")
+                kept[node] = Kept("unreached", result, f"no sample computes {result.name!r}")
             elif node.name in lossy:
-                kept[node] = Kept("accuracy", result, "in fp16, an output loses too much")
+                kept[node] = Kept("accuracy", result, f"rounding {result.name!r} loses too much")
             else:
                 narrow.append(node)
             masked.update(node.outputs if is_masked else ())
@@ -92,7 +91,7 @@ class Chooser:
         name = operator_name(node)
         if name in UNBOUNDED:
             return "sums, and what else may grow without bound, stay fp32"
-        if not self._floats.is_convertible(node) or self._is_left_to_cpu(node):
+        if not self._floats.is_convertible(node):
             return "this operator has no fp16 kernel on the GPU, or needs its digits"
         if any(value.is_initializer() for value in varying):
             return "its weights are inputs of the model, which keep their type"
@@ -119,7 +118,8 @@ class Chooser:
             # A bound that becomes infinite binds no less, if the result is in range.
             if large is not None and not (is_constant and name in BOUNDS):
                 size = f"reaches {large:.3g}" if math.isfinite(large) else "is not finite"
-                yield Kept("overflow", value, f"{value.name!r} {size}")
+                margin = ", too near the largest fp16" * (large <= LARGEST)
+                yield Kept("overflow", value, f"{value.name!r} {size}{margin}")
             elif tiny is not None and not (is_constant and self._is_bias(node, place, value)):
                 yield Kept("underflow", value, f"{value.name!r} is at most {tiny:.3g}")
 
@@ -129,9 +129,6 @@ class Chooser:
         if name in PRODUCTS | NORMS:
             return place >= 2 and node.op_type != "MatMulNBits"
         return name in ("Add", "Sub") and kind is not None and kind.count != 1
-
-    def _is_left_to_cpu(self, node: ir.Node) -> bool:
-        return is_left_to_cpu(operator_name(node), self._opset, ir.DataType.FLOAT16)
 
     def _is_seed(self, node: ir.Node) -> bool:
         """Whether fp16 gains time by the node itself, and not only by its neighbours."""

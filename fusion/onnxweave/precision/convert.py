@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 
 from onnxweave.analysis.dependences import operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.errors import Unsupported
-from onnxweave.model import protos
-from onnxweave.model.input_shapes import Inputs, resolve_inputs
+from onnxweave.model.input_shapes import Inputs, Shapes, resolve_inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.save import FilePath, save
-from onnxweave.model.workspace import Workspace, data_bytes, temporary_workspace
+from onnxweave.model.workspace import Workspace, temporary_workspace, weight_bytes
 from onnxweave.options import Options
 from onnxweave.passes.simplify import simplify
 from onnxweave.precision.accuracy import LIMIT, Accuracy, culprits, errors_of
@@ -28,8 +29,10 @@ from onnxweave.precision.ranges import find_ranges
 from onnxweave.precision.records import KeptNode
 from onnxweave.precision.rewrite import make_narrow
 from onnxweave.verification.coverage import Sampler
+from onnxweave.verification.records import Comparison
 from onnxweave.verification.runner import Runner
-from onnxweave.verification.samples import Feeds
+from onnxweave.verification.samples import TYPICAL, Feeds
+from onnxweave.wording import counted
 
 # The search for lossy nodes runs the model as often as fits this many bytes of weights.
 _WORK, _FEWEST_TRIALS, _MOST_TRIALS = 1 << 33, 8, 64
@@ -43,9 +46,39 @@ class Conversion:
     model: onnx.ModelProto
     converted: int  # Nodes.
     kept: Sequence[KeptNode]
+    removed: Mapping[ir.Node, str]  # By simplifying, which comes first so that it is in fp32.
     errors: Mapping[str, float]  # By output, if every operator rounds its result.
     decided: frozenset[str]  # The outputs that are not held to the limit: see `Accuracy`.
     worst: float  # Of what is held to it.
+
+    def summary(self, errors: Mapping[str, float]) -> str:
+        if not self.converted:
+            cause = "every fp32 node must stay" if self.kept else "no node computes in fp32"
+            return f"Nothing was converted to fp16: {cause}."
+        text = f"{counted(self.converted, 'node')} became fp16, and {len(self.kept)} stay fp32."
+        if held := [error for name, error in errors.items() if name not in self.decided]:
+            text += f" The largest relative error against the fp32 original is {max(held):.1e}."
+        for name in (name for name in errors if name in self.decided and errors[name]):
+            size = (
+                f"by {errors[name]:.1e}" if math.isfinite(errors[name]) else "from the original's"
+            )
+            text += f" Output {name!r} differs {size}, because rounding tips close decisions."
+        return text
+
+    def check(self, shapes: Shapes) -> Comparison:
+        """Another set of samples may fail it."""
+        problem = f"in fp16 it has a relative error of {self.worst:.2g}, over {LIMIT:.0e}"
+        return Comparison(
+            subject="precision",
+            device="cpu",
+            sample=TYPICAL,
+            shapes={name: list(shape) for name, shape in shapes.items()},
+            relative_error=self.worst if math.isfinite(self.worst) else None,
+            tolerance=LIMIT,
+            noise_floor=0.0,
+            passed=self.worst <= LIMIT,
+            problem=problem if self.worst > LIMIT else "",
+        )
 
     def errors_of(
         self, runs: Sequence[tuple[Feeds, Sequence[Any]]], workspace: Workspace
@@ -67,7 +100,7 @@ def convert(
         )
     del sampler
     model = normalise(original, workspace)
-    simplify(model, inputs.shapes)
+    removed = simplify(model, inputs.shapes)
     facts = Facts.of(model.graph, inputs.shapes)
     floats = Floats(model.graph, facts)
     chooser = Chooser(model.graph, facts, floats)
@@ -81,7 +114,8 @@ def convert(
             tried = replace(findings, lossy=tuple(set(names) - some))
             return accuracy.worst(accuracy.errors(chooser.choose(tried).narrow)) <= LIMIT
 
-        findings = replace(findings, lossy=tuple(culprits(names, is_fine, _trials(original))))
+        trials = max(min(_WORK // (weight_bytes(original) or 1), _MOST_TRIALS), _FEWEST_TRIALS)
+        findings = replace(findings, lossy=tuple(culprits(names, is_fine, trials)))
         choice = chooser.choose(findings)
         errors = accuracy.errors(choice.narrow)
     kept = [
@@ -100,7 +134,9 @@ def convert(
         findings.record_in(result := workspace.serialize(model))
     of_outputs = {name: errors[name] for name in accuracy.outputs}
     judged = of_outputs, accuracy.decided, accuracy.worst(errors)
-    return Conversion(original, result, len(choice.narrow), kept, *judged)
+    return Conversion(
+        original, result, len(choice.narrow), kept, removed if choice.narrow else {}, *judged
+    )
 
 
 def convert_file(source: FilePath, target: FilePath, **options: Any) -> Conversion:
@@ -114,8 +150,3 @@ def convert_file(source: FilePath, target: FilePath, **options: Any) -> Conversi
         needed = [Path(source), *loaded.data_files]
         save(done.model, workspace, Path(target), needed, external=bool(loaded.data_files))
     return done
-
-
-def _trials(model: onnx.ModelProto) -> int:
-    weights = sum(map(data_bytes, protos.all_tensors(model)))
-    return max(min(_WORK // max(weights, 1), _MOST_TRIALS), _FEWEST_TRIALS)

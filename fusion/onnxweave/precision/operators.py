@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.analysis.facts import Facts
+from onnxweave.analysis.placement import is_left_to_cpu
 
 
 def _names(standard: str, contrib: str = "") -> frozenset[str]:
@@ -56,10 +57,17 @@ _STATISTICS["com.microsoft.EmbedLayerNormalization"] = ()
 _OF_ONE_TYPE = NORMS | _names("Add Concat Conv ConvTranspose Div Gemm MatMul Mul Sub")
 
 
+def has_half_kernel(operator: str, opset: int) -> bool:
+    if operator == "Clip" and opset < 12:
+        return False
+    return operator in CONVERTIBLE and not is_left_to_cpu(operator, opset, ir.DataType.FLOAT16)
+
+
 class Floats:
     """The fp32 values of a graph. `Facts` knows no type where it knows no rank."""
 
     def __init__(self, graph: ir.Graph, facts: Facts) -> None:
+        self._opset = graph.opset_imports.get("", 0)
         self._types = {value: kind.dtype for value, kind in facts.types.items()}
         for node in all_nodes(graph):
             inputs, name = [*filter(None, node.inputs)], operator_name(node)
@@ -95,7 +103,7 @@ class Floats:
         used = (value for value in values if value.uses() or value.is_graph_output())
         narrower = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, None)
         return (
-            operator_name(node) in CONVERTIBLE
+            has_half_kernel(operator_name(node), self._opset)
             and bool(self.operands(node))
             and not any(self.dtype(value) in narrower for value in used)
             and node.attributes.get_int("stash_type", 1) == ir.DataType.FLOAT

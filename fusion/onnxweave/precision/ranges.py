@@ -36,7 +36,7 @@ def find_ranges(
         for name, weight in graph.initializers.items():
             peak, error = _rounding_of(weight) if weight in floats else (0, 0)
             if not peak <= LARGEST:
-                large[name] = peak
+                large[name] = min(math.inf, peak)  # NaN too.
             elif error > _MOST_WEIGHT_ERROR:
                 tiny[name] = peak
     gauges, bodies = list(_gauges(model.graph, floats)), _bodies(model.graph)
@@ -47,7 +47,7 @@ def find_ranges(
         seen[value] = float(np.max([np.abs(array).max(initial=0) for array in given], initial=0))
     for value, peak in seen.items():
         if not peak <= LARGEST / (1 if value in facts.constant else HEADROOM):
-            large[str(value.name)] = peak
+            large[str(value.name)] = min(math.inf, peak)
         elif 0 < peak < _SMALLEST_NORMAL:
             tiny[str(value.name)] = peak
     ran = {model.graph, *(goal.body for goal in bodies if peaks.get(goal))}

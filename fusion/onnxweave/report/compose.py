@@ -20,8 +20,9 @@ from onnxweave.measure.measurer import ModelTiming
 from onnxweave.passes.run import SIMPLIFY
 from onnxweave.planner.policy import REJECTED
 from onnxweave.report.latency import latency_report
+from onnxweave.report.precision import precision_report
 from onnxweave.report.products import matmul_report
-from onnxweave.report.result import Result
+from onnxweave.report.result import Result, Saving
 from onnxweave.report.schema import (
     REPORT_VERSION,
     Graph,
@@ -44,7 +45,8 @@ from onnxweave.version import __version__
 from onnxweave.weaver.ranking import rivals
 from onnxweave.wording import counted
 
-_KEPT = "The fused model was not faster than the original, so the output is the original."
+_CONVERSION = "precision"
+_KEPT = "The fused model was not faster than {0}, so the output is {0}."
 
 
 def compose(
@@ -53,10 +55,12 @@ def compose(
     timing: ModelTiming,
     verification: Verification | None,
     seconds: Mapping[str, float],
+    errors: Mapping[str, float] | None = None,
 ) -> Report:
+    """`errors` are those of a converted model's outputs against the original's."""
     options, tuning = result.options, tuning_report(result.calls, result.measurements, timing)
     if timing.keeps_original:
-        result = _as_original(result)
+        result = _as_original(result, timing.rival)
     prepared, skipped, shown = result.prepared, result.plan.skipped, dict[str, int]()
     left = {node: skipped[node] for node in all_nodes(prepared.graph) if node in skipped}
     groups, kernels = [_group(call, result) for call in result.calls], list[Kernel]()
@@ -66,26 +70,29 @@ def compose(
             if (place := shown.setdefault(best.ptx, len(shown))) == len(kernels):
                 kernels.append(Kernel(ptx=best.ptx, origins=list(best.origins)))
             _add_code(group, call, place)
-    latency = latency_report(result, timing.bench, timing.keeps_original)
+    bench = timing.against_given or timing.bench
+    latency = latency_report(result, bench, timing.keeps_original and not result.is_converted)
+    removed = {**(result.conversion.removed if result.conversion else {}), **prepared.removed}
     return Report(
         version=REPORT_VERSION,
         model=model.name,
-        summary=_KEPT if timing.keeps_original else _summary(result),
+        summary=_KEPT.format(timing.rival) if timing.keeps_original else _summary(result),
         shapes=latency["shapes"],
         arch=list(options.architectures),
         preemptible=bool(options.preemptible),
         latency=latency,
         launches=_launches(result),
+        precision=precision_report(result, errors),
         matmul=matmul_report(result),
         rewrites=list(_rewrites(result)),
         groups=groups,
         skipped=[
             Skipped(node=str(node.name), operator=operator_name(node), reason=reason)
-            for node, reason in {**left, **prepared.removed}.items()
+            for node, reason in {**left, **removed}.items()
         ],
         verification=verification,
         tuning=tuning,
-        bench=timing.bench,
+        bench=bench,
         seconds=dict(seconds),
         versions={
             "onnxweave": __version__,
@@ -98,8 +105,8 @@ def compose(
     )
 
 
-def _as_original(result: Result) -> Result:
-    reason = "the fused model was not faster than the original"
+def _as_original(result: Result, rival: str) -> Result:
+    reason = f"the fused model was not faster than {rival}"
     prepared = replace(result.prepared, removed={}, rewrites=())
     skipped = dict.fromkeys(all_nodes(prepared.graph), reason)
     plan = replace(result.plan, calls=(), skipped=skipped, launches_with_own=None)
@@ -122,8 +129,13 @@ def _rewrites(result: Result) -> Iterator[Rewrite]:
     found = [(r.source.name, r.kept, r.detail) for r in result.prepared.rewrites]
     if (rest := result.savings[SIMPLIFY]).launches or round(rest.microseconds, 2):
         found.insert(0, (SIMPLIFY, True, "constants, shapes, and what ORT then does otherwise"))
+    conversion = Saving()
+    if result.is_converted:
+        conversion.add(1, result.given_steps)
+        conversion.add(-1, result.steps[0])
+        found.insert(0, (_CONVERSION, True, "fp32 becomes fp16"))
     for name, kept, detail in found:
-        saving = result.savings[name]
+        saving = conversion if name == _CONVERSION else result.savings[name]
         yield Rewrite(
             name=name,
             kept=kept,

@@ -32,6 +32,9 @@ def latency_report(result: Result, bench: Bench | None, keeps_original: bool) ->
             {"basis": "measured", "target": bench["gpu"], "before_us": before, "after_us": after}
         )
     verdict = _verdict(cases[0], bool(result.calls))
+    if result.is_converted:
+        verdict = f"From fp32 to fp16, {verdict} Converted but not fused, it would take an"
+        verdict += f" estimated {duration(microseconds(result.steps[0]))} on {target.name}."
     if result.before.control_flow and cases[0]["basis"] == "estimated":
         verdict += " Each body of an If, Loop or Scan is counted once."
     return Latency(
@@ -44,7 +47,7 @@ def latency_report(result: Result, bench: Bench | None, keeps_original: bool) ->
 
 
 def _estimated(result: Result, shapes: Shapes, target: Target) -> LatencyCase:
-    before, after = (microseconds(f.steps(shapes, target)) for f in (result.before, result.after))
+    before, after = (microseconds(f.steps(shapes, target)) for f in (result.given, result.after))
     return LatencyCase(
         basis="estimated",
         target=target.name,

@@ -20,6 +20,7 @@ from onnxweave.options import Options
 from onnxweave.passes.run import SIMPLIFY, Prepared
 from onnxweave.planner.plan import Plan
 from onnxweave.planner.policy import Policy
+from onnxweave.precision.convert import Conversion
 from onnxweave.verification.groups import GroupChecks
 
 
@@ -45,6 +46,8 @@ class Result:
     after: Forecast
     checks: GroupChecks
     notes: Sequence[str]
+    given: Forecast  # It differs from `before` if the model was converted.
+    conversion: Conversion | None
 
     @functools.cached_property
     def steps(self) -> tuple[list[Step], list[Step]]:
@@ -54,9 +57,18 @@ class Result:
     def steps_at(self, shapes: Shapes, target: Target) -> tuple[list[Step], list[Step]]:
         return self.before.steps(shapes, target), self.after.steps(shapes, target)
 
+    @functools.cached_property
+    def given_steps(self) -> list[Step]:
+        return self.given.steps(self.policy.cases[0], self.policy.targets[0])
+
+    @property
+    def is_converted(self) -> bool:
+        return self.given is not self.before
+
     @property
     def launches(self) -> list[int]:
-        return [sum(not step.on_cpu for step in steps) for steps in self.steps]
+        """Of the model as it was given, and of the output."""
+        return [sum(not s.on_cpu for s in steps) for steps in (self.given_steps, self.steps[1])]
 
     @functools.cached_property
     def savings(self) -> Mapping[str, Saving]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 from onnxweave.measure.bench import Bench
+from onnxweave.precision.records import Precision
 from onnxweave.verification.records import Verification
 
 REPORT_VERSION = 1
@@ -156,6 +157,7 @@ class Report(TypedDict):
     preemptible: bool
     latency: Latency
     launches: Launches
+    precision: Precision | None  # None without that option.
     matmul: Matmul
     rewrites: list[Rewrite]
     groups: list[Group]

@@ -10,11 +10,19 @@ from rich.console import Console
 from rich.table import Table
 
 from onnxweave.measure.bench import Bench
+from onnxweave.precision.records import Precision
 from onnxweave.report.schema import Latency, Report
 from onnxweave.verification.records import Verification
 from onnxweave.wording import counted, duration, shapes_text, tally
 
 _MOST_ROWS = 20
+_MOST_NAMES = 4
+_CAUSES = {
+    "overflow": "Overflow",
+    "underflow": "Underflow",
+    "accuracy": "Accuracy",
+    "unreached": "A lack of samples",
+}
 
 
 def printable(text: str) -> str:
@@ -26,6 +34,8 @@ def print_report(report: Report, console: Console) -> None:
     console.print(printable(f"{report['model']}: {report['latency']['verdict']}"), style="bold")
     _print_latency(report["latency"], console)
     console.print(printable(report["summary"]))
+    if precision := report.get("precision"):
+        _print_precision(precision, console)
 
     saved = report["launches"]["saved"]
     if any(saved.values()):
@@ -101,6 +111,17 @@ def _print_latency(latency: Latency, console: Console) -> None:
         for case in cases
     ]
     _print_table(console, ("Typical sizes", "GPU", "Before", "After", "Floor", ""), rows)
+
+
+def _print_precision(precision: Precision, console: Console) -> None:
+    """The JSON has the nodes that stay fp32 by a rule."""
+    console.print(printable(precision["statement"]))
+    for cause, title in _CAUSES.items():
+        kept = [item for item in precision["kept"] if item["cause"] == cause]
+        if found := [*dict.fromkeys(item["reason"] for item in kept)]:
+            more = f"; and {len(found) - _MOST_NAMES} more" * (len(found) > _MOST_NAMES)
+            text = f"  {title} keeps {counted(len(kept), 'node')}: {'; '.join(found[:_MOST_NAMES])}"
+            console.print(printable(f"{text}{more}."))
 
 
 def print_bench(bench: Bench, console: Console) -> None:

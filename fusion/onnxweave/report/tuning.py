@@ -84,7 +84,8 @@ def _of_model(timing: ModelTiming, timed: Sequence[BenchRow]) -> str:
     ]
     figures = f": {', and '.join(changes)}" if changes else ""
     if timing.keeps_original:
-        return f"Fusing did not make the whole model faster{figures}. The output is the original."
+        return f"Fusing did not make the whole model faster{figures}. The output is {timing.rival}."
     if changes:
-        return f"The whole model is faster{figures}."
+        than = f" than {timing.rival}" if timing.against_given else ""
+        return f"The whole model is faster{than}{figures}."
     return f"The whole model was not timed, because {timing.obstacle}."

@@ -25,7 +25,7 @@ from onnxweave.cuda.driver import raise_if_gpu_failed
 from onnxweave.errors import Error, InvalidInput
 from onnxweave.model import protos
 from onnxweave.model.precision import widened_around_calls, widened_with_rounding
-from onnxweave.model.workspace import Workspace, data_bytes
+from onnxweave.model.workspace import Workspace, weight_bytes
 from onnxweave.runtime.format import MAX_FUNCTIONS, function_count
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import device_session
@@ -188,7 +188,7 @@ def _loop_seconds(model: onnx.ModelProto) -> float | None:
     """None without a Loop: every other operator ends."""
     if all(node.op_type != "Loop" for node in protos.all_nodes(model)):
         return None
-    weights = sum(map(data_bytes, protos.all_tensors(model)))
+    weights = weight_bytes(model)
     text = os.environ.get("ONNXWEAVE_LOOP_SECONDS") or str(_LOOP_SECONDS)
     if not (text.isdecimal() and 0 < int(text) < 10**7):
         raise InvalidInput(f"ONNXWEAVE_LOOP_SECONDS must be a number of seconds, not {text!r}")

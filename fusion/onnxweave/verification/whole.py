@@ -19,7 +19,7 @@ from onnxweave.verification.probes import has_branches, with_branches
 from onnxweave.verification.records import Comparison, Verification
 from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner, TooLong
-from onnxweave.verification.samples import PLAIN
+from onnxweave.verification.samples import PLAIN, Feeds
 
 _SOME_ELEMENTS = (
     "some elements miss the tolerance, and pass only because the original's own change too when"
@@ -41,6 +41,7 @@ class Original(Sampler):
         self._names = [output.name for output in model.graph.output]
         self._references: dict[tuple[int, bool], Reference] = {}
         self._passed_over: dict[str, None] = {}
+        self.last_runs: list[tuple[Feeds, list[Any]]] = []  # Of `check_kernels`, on plain samples.
 
     @property
     def unchecked(self) -> list[str]:
@@ -61,11 +62,14 @@ class Original(Sampler):
         tf32: bool = False,
         may_be_chaotic: bool = True,
     ) -> Iterator[Comparison]:
+        self.last_runs = []
         for model, samples in self._forms(fused):
             runner = Runner(model, self.workspace, device)
             results = [*in_parallel(partial(_outcome, runner), samples, runner.runs_in_parallel)]
             runner.close()
             for sample, actual in zip(samples, results, strict=True):
+                if sample.kind in PLAIN and not isinstance(actual, RunFailed):
+                    self.last_runs.append((sample.feeds, actual))
                 yield from self._judged("model", device, sample, actual, tf32, may_be_chaotic)
 
     def check_fallback(self, fused: onnx.ModelProto) -> Iterator[Comparison]:

@@ -30,6 +30,7 @@ FIELDS = {
     "arch": Field("array", "An architecture to build for.", ["sm_90"]),
     "strategy": Field("string", "How a group becomes one kernel.", "auto"),
     "matmul": Field("string", "Whether products stay with cuBLAS and cuDNN.", "auto"),
+    "precision": Field("string", "Convert an fp32 model. Its inputs and outputs stay.", "fp16"),
     "tf32": Field("boolean", "Our matrix kernels may round fp32 to TF32.", False),
     "tune_seconds": Field("number", "With a GPU: how long to search. 0 measures nothing.", 120),
     "preemptible": Field("boolean", "Long kernels can give way to an urgent model.", False),

@@ -34,7 +34,7 @@ const listUnchecked = (unchecked) => [
 ];
 
 // A stored report may have no `unchecked`.
-export function summariseAccuracy({ device, checks, notes, unchecked = [] }) {
+export function summariseAccuracy({ device, checks, notes, unchecked = [] }, precision) {
   const kinds = Map.groupBy(checks, ({ subject }) => WHOLE.get(subject) ?? "Each group alone");
   const cells = ([kind, own]) => [
     own.every((check) => check.passed) ? kind : [kind, " ", badge("failed")],
@@ -52,7 +52,8 @@ export function summariseAccuracy({ device, checks, notes, unchecked = [] }) {
   ];
   const summary = card(
     "Accuracy",
-    `${counted(checks.length, "check")} against the original`,
+    `${counted(checks.length, "check")} against the original${precision?.converted ? " in fp16" : ""}`,
+    precision && element("p", { class: "note" }, name(precision.statement)),
     checks.length > 0 && table(columns, [...kinds], cells),
     unchecked.length > 0 && listUnchecked(unchecked),
     device === "emulator" && note("The kernels ran in the emulator, not on a GPU."),

@@ -133,6 +133,7 @@ function describe(job) {
     ...Object.entries(dims).map((pair) => name(pair.join("="))),
     ...shapes(given).map(name),
     job.options.static && "static",
+    job.options.precision,
     target,
     ...arch,
     chosen("strategy", strategy),

@@ -7,11 +7,11 @@ import { button, name } from "../widgets.js";
 import { listChecks, summariseAccuracy } from "./accuracy.js";
 import { drawLaunches } from "./launches.js";
 import { drawSnippets } from "./snippets.js";
-import { listGroups, listRewrites, listSkipped } from "./tables.js";
+import { listGroups, listKept, listRewrites, listSkipped } from "./tables.js";
 import { drawTimings } from "./timings.js";
 
 export function drawReport(job, report) {
-  const { groups, skipped, rewrites, verification } = report;
+  const { groups, skipped, rewrites, verification, precision } = report;
   const explorer = report.graph?.nodes.length ? createExplorer(report) : null;
   const link = (label, node) => {
     const reveal = () => {
@@ -26,6 +26,7 @@ export function drawReport(job, report) {
     tab("Groups", groups.length, () => listGroups(groups, link)),
     tab("Skipped", skipped.length, () => listSkipped(skipped, link)),
     rewrites?.length && tab("Rewrites", rewrites.length, () => listRewrites(rewrites)),
+    precision && tab("Precision", precision.kept.length, () => listKept(precision.kept, link)),
     tab("Checks", verification.checks.length, () => listChecks(verification)),
     tab("Run", undefined, () => drawSnippets(job.result)),
   ];
@@ -36,7 +37,7 @@ export function drawReport(job, report) {
       "div",
       { class: "pair" },
       drawLaunches(report.launches, report.matmul?.advice),
-      summariseAccuracy(verification),
+      summariseAccuracy(verification, precision),
     ),
     drawTimings(report),
     tabs.node,

@@ -1,4 +1,4 @@
-// The report's lists: groups, skipped nodes and rewrites.
+// The report's lists: groups, skipped nodes, rewrites, and what stays fp32.
 
 import { element } from "../dom.js";
 import { counted, number, sentence, tally } from "../format.js";
@@ -77,4 +77,19 @@ export function listRewrites(rewrites) {
     ["Detail", "wide"],
   ];
   return table(columns, rewrites, cells);
+}
+
+// What the samples showed comes before what a rule keeps.
+export function listKept(kept, link) {
+  if (!kept.length) return empty("No node stays fp32.");
+  const sorted = kept.toSorted((a, b) => (a.cause === "rule") - (b.cause === "rule"));
+  const cells = ({ node, operator, cause, reason }) => [
+    link(node, node),
+    name(operator),
+    cause,
+    name(reason),
+  ];
+  const columns = [["Stays fp32", "wide"], "Operator", "Cause", ["Why", "wide"]];
+  const text = (each) => Object.values(each).join("\n");
+  return filtered("Filter fp32 nodes", sorted, text, (shown) => table(columns, shown, cells));
 }

@@ -58,6 +58,7 @@ export function drawOptions() {
         numeric("tune_seconds", { min: 0, step: "any" }, 120),
       ),
       flag("static", "true", "Freeze these sizes into the model"),
+      flag("precision", "fp16", "Convert an fp32 model to fp16"),
       flag("tf32", "true", "Let matrix kernels round fp32 to TF32"),
       flag("preemptible", "true", "Let long kernels give way to an urgent model"),
       flag("gpu", "true", "Wait for a worker with a GPU"),
