@@ -1,6 +1,7 @@
 """A whole graph as one region, whatever the planner would make of it."""
 
 import functools
+import re
 
 import numpy as np
 import onnx_ir as ir
@@ -21,7 +22,7 @@ class Lifted:
     """The outputs are `y`, and `z` if there is one. `dims` are the typical sizes."""
 
     def __init__(self, inputs, body, opset=21, **dims):
-        outputs = [name for name in "yz" if f"{name} = " in body]
+        outputs = [name for name in "yz" if re.search(rf"{name}(, z)? = ", body)]
         self.model, self.dims = model_of(inputs, body, outputs, opset), dims
         model = ir.from_proto(self.model)
         graph = self._graph = model.graph

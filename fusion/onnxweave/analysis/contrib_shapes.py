@@ -25,6 +25,7 @@ _Rule = Callable[[ir.Node, TensorType, Kinds], Sequence[Partial | None]]
 # The standard operator with the same shapes, and how many of the inputs it takes.
 STANDARD_TWINS = {
     "com.microsoft.FusedConv": ("Conv", 3),
+    "com.microsoft.NhwcConv": ("Conv", 3),  # Once its axes are turned.
     "com.microsoft.FusedGemm": ("Gemm", 3),
     "com.microsoft.QuantizeLinear": ("QuantizeLinear", 3),
     "com.microsoft.DequantizeLinear": ("DequantizeLinear", 3),

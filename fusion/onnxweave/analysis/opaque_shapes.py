@@ -48,6 +48,8 @@ def infer(
     if sum(kind is not None for kind in inputs) == sum(value is not None for value in node.inputs):
         if (rule := RULES.get(operator_name(node))) and inputs and inputs[0]:
             found = rule(node, inputs[0], inputs)
+        elif operator_name(node) == "com.microsoft.NhwcConv":
+            found = _of_channels_last(node, opsets, inputs)
         elif not has_body(node):
             found = _ask_onnx(node, opsets, inputs, constants)
             if operator_name(node) in ("Conv", "ConvTranspose") and found and found[0]:
@@ -68,6 +70,19 @@ def declared(value: ir.Value) -> Partial | None:
     if not isinstance(value.type, ir.TensorType) or value.shape is None:
         return None
     return value.type.dtype, [None] * len(value.shape)
+
+
+def _of_channels_last(
+    node: ir.Node, opsets: Mapping[str, int], inputs: Sequence[TensorType | None]
+) -> list[Partial | None]:
+    """As a Conv, whose input and weights have their channels second."""
+    turned = [
+        k and TensorType(k.dtype, (*k.shape[:1], *k.shape[1:][-1:], *k.shape[1:-1])) for k in inputs
+    ]
+    if not any(found := _ask_onnx(node, opsets, turned, [None] * len(inputs))) or not found[0]:
+        return []
+    dtype, (batch, filters, *pixels) = _with_lengths(node, found[0], turned)
+    return [(dtype, (batch, *pixels, filters))]
 
 
 def _with_lengths(node: ir.Node, found: Partial, inputs: Sequence[TensorType | None]) -> Partial:

@@ -42,6 +42,7 @@ _YIELDING_REWRITES = (
 )
 # Beyond this, ORT is not told that the large weights are constant, lest it rewrite gigabytes.
 _LARGEST_WEIGHTS = 1 << 29
+_CUDA_ONLY_OPERATORS = ("BiasAdd", "BiasSplitGelu", "GroupNorm", "NhwcConv", "SkipGroupNorm")
 _LACKED = re.compile(r"(?:find an implementation for|No Op registered for) (\w+)")
 
 
@@ -55,12 +56,14 @@ class Optimised:
     float_types: Mapping[str, ir.DataType]  # Those that the model declared, if any is a half.
 
 
-def optimise(model: onnx.ModelProto, workspace: Workspace, inline_calls: bool) -> Optimised:
+def optimise(
+    model: onnx.ModelProto, workspace: Workspace, inline_calls: bool, disabled: Iterable[str] = ()
+) -> Optimised:
     """Operators that the CPU provider lacks are left as they are."""
-    lacked: set[str] = set()
+    lacked = set(_CUDA_ONLY_OPERATORS)
     while True:
         try:
-            return _optimised(model, workspace, (), lacked, inline_calls)
+            return _optimised(model, workspace, disabled, lacked, inline_calls)
         except InvalidInput as error:
             if not (found := _LACKED.search(str(error))) or found[1] in lacked:
                 raise
@@ -70,7 +73,7 @@ def optimise(model: onnx.ModelProto, workspace: Workspace, inline_calls: bool) -
 def absorbed_nodes(model: onnx.ModelProto, workspace: Workspace) -> frozenset[str]:
     """The names of those that ORT folds into an operator that we have no kernel for."""
     before = _plain_nodes(model.graph)
-    after = _plain_nodes(_optimised(model, workspace, _YIELDING_REWRITES).model.graph)
+    after = _plain_nodes(optimise(model, workspace, False, _YIELDING_REWRITES).model.graph)
     names = {node.name for node in after}
     makers = _makers(after)
     absorbed = set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from onnxweave.kernels.loops import (
     Let,
     Load,
     Lookup,
+    Nest,
     Reduce,
     SizeValue,
     Store,
@@ -24,6 +26,7 @@ from onnxweave.kernels.loops import (
 from onnxweave.sizes import Atom, Expr, Size, ceil_div, maximum, minimum, product
 
 LOADS_IN_FLIGHT = 4  # Of one loop, which is unrolled that often.
+_SECTOR_BYTES = 32
 
 
 def bytes_read(values: Iterable[Value], known: Container[Value] = ()) -> Size:
@@ -55,6 +58,17 @@ def bytes_written(stores: Iterable[Store]) -> Size:
     return sum(
         scope.is_reached * scope.distinct(store.offset) * item_bytes(store.value.dtype)
         for store, scope in scopes
+    )
+
+
+def in_sectors(nest: Nest, moved: Size) -> Size:
+    """L2 moves whole sectors, and the runs of a scattered row begin and end inside of them."""
+    items = [item_bytes(value.dtype) for value in nest.values() if isinstance(value, Load)]
+    if nest.run is None or not items:
+        return moved
+    run = maximum(nest.run, 1) * min(items)
+    return (
+        moved + moved * (_SECTOR_BYTES - math.gcd(sizes.common_factor(run), _SECTOR_BYTES)) // run
     )
 
 

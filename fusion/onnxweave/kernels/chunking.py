@@ -15,7 +15,7 @@ from onnxweave import sizes
 from onnxweave.cost.gpus import DEFAULT_TARGETS, Target
 from onnxweave.cost.launch import launch_time
 from onnxweave.cost.work import Unit, Work
-from onnxweave.kernels.accesses import LOADS_IN_FLIGHT, bytes_read, bytes_written
+from onnxweave.kernels.accesses import LOADS_IN_FLIGHT, bytes_read, bytes_written, in_sectors
 from onnxweave.kernels.emit import WIDEST_ACCESS
 from onnxweave.kernels.instructions import instructions
 from onnxweave.kernels.loops import Apply, Nest, Rows, Value, walk
@@ -109,7 +109,9 @@ class _Profile:
 
         def walking(values: Sequence[Value], written: Size = 0) -> _Pass:
             steps = (v.template for v in walk(values, found) if isinstance(v, Apply))
-            read, stored = (region.at_typical(n) for n in (bytes_read(values, found), written))
+            read, stored = (
+                region.at_typical(in_sectors(nest, n)) for n in (bytes_read(values, found), written)
+            )
             cost = LOADS_IN_FLIGHT + sum(map(instructions, steps))
             return _Pass(max(round(read / count, 1), 1), cost, round(stored / count, 1))
 

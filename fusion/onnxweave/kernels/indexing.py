@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from onnxweave.kernels.loops import Index, Shape
+from onnxweave.kernels.loops import Index, Rows, Shape
 from onnxweave.sizes import (
     Expr,
     Size,
@@ -95,6 +95,22 @@ def clamped(position: Size, extent: Size) -> Size:
 def column_index(length: Size) -> Size:
     """The position in a row. Every reduction of a kernel uses it, so they share their loads."""
     return 0 if length == 1 else loop_index("column", length)
+
+
+def index_in_row(rows: Rows, point: Index, shape: Shape) -> Index:
+    """The index in `shape` of the element at `point`, which is an index in `rows.shape`."""
+    if not rows.scattered:
+        return split_index(point, rows.shape, shape)
+    kept, reduced = (index_of(point[side], rows.scattered[side::2]) for side in (0, 1))
+    by_turns = itertools.chain.from_iterable(zip(kept, reduced, strict=True))
+    return reshape_index((*by_turns, point[2]), (*rows.scattered, rows.inner), shape)
+
+
+def row_of(rows: Rows, index: Index, shape: Shape) -> tuple[Size, Size]:
+    """The outer and the inner position of the row that an element of `shape` lies in."""
+    runs = rows.scattered or (rows.outer, rows.length)
+    *before, inner = reshape_index(index, shape, (*runs, rows.inner))
+    return offset_of(before[::2], runs[::2]), inner
 
 
 def fresh_index(index: Sequence[Size], extent: Size) -> Expr:

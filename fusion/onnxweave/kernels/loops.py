@@ -6,7 +6,7 @@ twice is computed once.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -32,27 +32,32 @@ class TensorType:
 class Rows:
     """A tensor seen as [outer, length, inner] and reduced along the middle.
 
-    If the reduced axes are not adjacent, `scattered` has them and the sizes are only counts.
+    If the reduced axes are not adjacent, the sizes are only counts. `scattered` then has the shape
+    before `inner`, as runs of axes that are kept and reduced by turns.
     """
 
     outer: Size
     length: Size
     inner: Size
-    scattered: tuple[int, ...] = ()
+    scattered: Shape = ()
 
     @classmethod
     def of(cls, shape: Shape, axes: Sequence[int]) -> Rows:
-        reduced = [axis for axis in axes if shape[axis] != 1]
-        first, last = (reduced[0], reduced[-1]) if reduced else (len(shape), len(shape))
-        between = product(shape[axis] for axis in range(first, last) if axis not in reduced)
-        outer, inner = product(shape[:first]) * between, product(shape[last + 1 :])
-        return cls(
-            outer, product(shape[a] for a in reduced), inner, () if between == 1 else (*axes,)
-        )
+        runs: list[Size] = [1]
+        for axis, extent in enumerate(shape):
+            if extent != 1 and (axis in axes) == len(runs) % 2:
+                runs.append(1)
+            runs[-1] *= extent
+        inner = runs.pop() if len(runs) % 2 and len(runs) > 1 else 1
+        return cls(product(runs[::2]), product(runs[1::2]), inner, (*runs,) * (len(runs) > 2))
 
     @property
     def shape(self) -> Shape:
         return self.outer, self.length, self.inner
+
+    def map_sizes(self, change: Callable[[Size], Size]) -> Rows:
+        outer, length, inner = map(change, self.shape)
+        return Rows(outer, length, inner, tuple(map(change, self.scattered)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,6 +239,7 @@ class Nest:
     strided: bool = False  # Whether memory runs along the last axis, and not along the column.
     setting: Mapping[str, int] = field(default_factory=dict)
     chunks: Chunks | None = None
+    run: Size | None = None  # The columns that lie side by side, if a row is scattered.
 
     def values(self) -> Iterator[Value]:
         return walk(store.value for store in self.stores + self.row_stores)

@@ -10,7 +10,7 @@ from functools import partial
 from onnxweave.kernels.assumptions import Assumption, broadcast_as_typical
 from onnxweave.kernels.chunking import ALIGNED, Chunking, may_spread
 from onnxweave.kernels.dtypes import item_bytes
-from onnxweave.kernels.indexing import column_index, offset_of, split_index
+from onnxweave.kernels.indexing import column_index, index_in_row, offset_of, split_index
 from onnxweave.kernels.loops import Axis, Nest, Shape, Store
 from onnxweave.kernels.matrix.lower import lower_product, lower_remainder
 from onnxweave.kernels.matrix.nests import MatrixNest
@@ -92,7 +92,8 @@ def scratch_bytes(region: Region) -> list[Size]:
 
 
 def lower(region: Region, part: Part) -> Nest:
-    store, rows = partial(_store, region, Tracer(region)), part.rows
+    tracer = Tracer(region)
+    store, rows = partial(_store, region, tracer), part.rows
     if rows is None or isinstance(column := column_index(rows.length), int):
         axes = _axes(max((region.tensors[tensor].shape for tensor in part.outputs), key=len))
         return Nest(
@@ -100,18 +101,23 @@ def lower(region: Region, part: Part) -> Nest:
         )
     outer, inner = _axes((rows.outer,), "outer"), _axes((rows.inner,), "inner")
     along = Axis(column, rows.length)
-    whole = [
-        t
-        for t in part.outputs
-        if region.tensors[t].count == product(rows.shape) and not rows.scattered
-    ]
+
+    def store_row(tensor: int) -> Store:
+        if not rows.scattered:
+            return store(tensor, (*outer, along, *inner))
+        point = tuple(side[0].variable if side else 0 for side in (outer, (along,), inner))
+        index = index_in_row(rows, point, shape := region.tensors[tensor].shape)
+        return Store(tensor, offset_of(index, shape), tracer.element(tensor, index))
+
+    whole = [t for t in part.outputs if region.tensors[t].count == product(rows.shape)]
     return Nest(
         axes=(*outer, *inner),
-        stores=tuple(store(tensor, (*outer, along, *inner)) for tensor in whole),
+        stores=tuple(map(store_row, whole)),
         column=along,
         row_stores=tuple(store(t, (*outer, *inner)) for t in part.outputs if t not in whole),
         strided=bool(inner),
         setting=part.setting,
+        run=rows.scattered[-1] if rows.scattered and not inner else None,
     )
 
 

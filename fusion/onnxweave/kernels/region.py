@@ -113,9 +113,6 @@ class Region:
                     yield condition, f"{step.operator.name}: {complaint}"
 
     def map_sizes(self, change: Callable[[Size], Size]) -> Region:
-        def changed(rows: Rows) -> Rows:
-            return Rows(change(rows.outer), change(rows.length), change(rows.inner), rows.scattered)
-
         def respread(spread: Spread) -> Spread:
             return Spread(change(spread.chunks), change(spread.size), spread.stages)
 
@@ -124,7 +121,11 @@ class Region:
             tensors=tuple(TensorType(t.dtype, tuple(map(change, t.shape))) for t in self.tensors),
             steps=tuple(replace(s, operator=s.operator.map_sizes(change)) for s in self.steps),
             parts=tuple(
-                replace(p, rows=p.rows and changed(p.rows), spread=p.spread and respread(p.spread))
+                replace(
+                    p,
+                    rows=p.rows and p.rows.map_sizes(change),
+                    spread=p.spread and respread(p.spread),
+                )
                 for p in self.parts
             ),
         )

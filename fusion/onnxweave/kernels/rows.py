@@ -18,6 +18,7 @@ from onnxweave.kernels.accesses import (
     LOADS_IN_FLIGHT,
     bytes_read,
     bytes_written,
+    in_sectors,
     round_trips,
     unconditional_loads,
 )
@@ -87,13 +88,14 @@ def schedule_rows(
         emitter.stores(nest.row_stores, Lanes([at]), less(member, 1) * exists)
 
     trips, traffic = elements.cost(blocks)
+    traffic = in_sectors(nest, traffic + bytes_written(nest.stores))
     for walk in walks[1:]:
         trips += 0 if walk.is_early and elements.is_early else walk.cost(blocks)[0]
         traffic += count * walk.partial_bytes
     instructions = blocks * BLOCK_THREADS * writer.instructions
     work = nest_work(nest, blocks, BLOCK_THREADS, instructions, trips)
     registers = maximum(work.registers, 16 + 2 * team.held * team.width)
-    work = replace(work, traffic=traffic + bytes_written(nest.stores), registers=registers)
+    work = replace(work, traffic=traffic, registers=registers)
     return work, suits if elements.passes else 1
 
 

@@ -91,8 +91,9 @@ class _Spreader:
             if self._stages[value] == stage
         )
         chunks = self._chunks(chunk.variable, self._how.size, is_certain=True)
-        return Nest(
-            self._axes(chunk), (), self._nest.column, stores, self._nest.strided, {}, chunks
+        axes = self._axes(chunk)
+        return replace(
+            self._nest, axes=axes, stores=(), row_stores=stores, setting={}, chunks=chunks
         )
 
     def finishing(self) -> Nest:

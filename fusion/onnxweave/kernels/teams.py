@@ -51,7 +51,7 @@ class Demand:
     def of(cls, nest: Nest, alignment: int) -> Demand:
         assert nest.column is not None
         length, chunks = nest.column.extent, nest.chunks
-        width = math.gcd(vector_width(nest, alignment), sizes.common_factor(length))
+        width = math.gcd(vector_width(nest, alignment), sizes.common_factor(nest.run or length))
         return cls(
             rows=product(axis.extent for axis in nest.axes),
             span=minimum(chunks.size, length) if chunks else length,

@@ -71,10 +71,11 @@ def grow(
         value: replace(
             rows,
             terms={**terms, **dict.fromkeys(((output, None) for output in node.outputs), own)},
-            per_row=rows.rows is not None and output.count != product(rows.rows.shape),
+            rows=(along := operator.rows_of(number, rows.rows)),
+            per_row=along is not None and operator.outputs[number].count != product(along.shape),
             paths=leaving,
         )
-        for value, output, leaving in zip(node.outputs, operator.outputs, paths, strict=True)
+        for number, (value, leaving) in enumerate(zip(node.outputs, paths, strict=True))
     }
 
 
@@ -135,8 +136,7 @@ def _stays_in_row(cone: Cone, shape: Shape, target: Shape) -> bool:
     if not stretched:
         return True
     is_plain = cone.per_row and all(padded[axis] == 1 for axis in stretched)
-    along = Rows.of(target, stretched)
-    return is_plain and along == cone.rows and not along.scattered
+    return is_plain and Rows.of(target, stretched) == cone.rows
 
 
 def cones_of(nodes: list[ir.Node], facts: KernelFacts) -> dict[ir.Value, Cone] | None:

@@ -147,7 +147,7 @@ def _parts(
     passing = {
         (term, sizes.product(cone.rows.shape)): cone
         for value in outputs
-        if (cone := cones[value]).rows and not cone.rows.scattered
+        if (cone := cones[value]).rows
         for term in shared(value)
     }
     homes = {}

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxweave.kernels.operators.embedding import TABLES
 from onnxweave.model.decoder import Content, Step
 from onnxweave.model.input_shapes import Inputs, Shapes, is_dynamic
 from onnxweave.verification.caches import stretched
@@ -216,6 +217,8 @@ def _table_rows(value: ir.Value, depth: int = 4) -> int | None:
     for node, position in value.uses():
         if node.op_type == "GatherBlockQuantized" and position == 1:  # Its scales have the rows.
             sizes.append(_extent(node.inputs[2], node.attributes.get_int("gather_axis", 0)))
+        elif node.op_type == "EmbedLayerNormalization" and position in TABLES:
+            sizes.append(_extent(node.inputs[TABLES[position]], 0))
         elif node.op_type.startswith("Gather") and position == 1:
             sizes.append(_extent(node.inputs[0], node.attributes.get_int("axis", 0)))
         elif node.op_type in _PASSES_INDICES_ON and position == 0 and depth:

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 
 from onnxweave.kernels.operators import (
     convolution,
+    diffusion,
     elementwise,
+    embedding,
     gather,
     layout,
     norms,
@@ -68,6 +70,10 @@ OPERATORS: Mapping[str, type[Operator]] = {
     "SimplifiedLayerNormalization": norms.LayerNorm,
     "com.microsoft.SkipLayerNormalization": norms.SkipLayerNorm,
     "com.microsoft.SkipSimplifiedLayerNormalization": norms.SkipLayerNorm,
+    "com.microsoft.GroupNorm": diffusion.SkipGroupNorm,
+    "com.microsoft.SkipGroupNorm": diffusion.SkipGroupNorm,
+    "com.microsoft.BiasSplitGelu": diffusion.BiasSplitGelu,
+    "com.microsoft.EmbedLayerNormalization": embedding.EmbedLayerNorm,
     **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], windows.Pool),
     "CumSum": windows.CumSum,
     "LRN": windows.LRN,

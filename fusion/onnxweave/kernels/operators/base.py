@@ -98,6 +98,10 @@ class Operator(ABC):
     def rows(self) -> Rows | None:
         return None
 
+    def rows_of(self, output: int, usual: Rows | None) -> Rows | None:
+        """`usual` are the rows of the kernel that it joins. An output may reduce others."""
+        return usual
+
     @classmethod
     def input_types(cls, name: str) -> frozenset[DataType]:
         """What the first input may be."""

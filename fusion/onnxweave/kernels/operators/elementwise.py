@@ -110,6 +110,7 @@ FORMULAS: Mapping[str, Formula] = {
     "BitwiseAnd": Formula("{0} & {1}", INTEGERS),
     "BitwiseOr": Formula("{0} | {1}", INTEGERS),
     "BitwiseXor": Formula("{0} ^ {1}", INTEGERS),
+    "com.microsoft.BiasAdd": Formula("{0} + {1} + {2}"),
     "com.microsoft.Gelu": Formula("gelu({0})"),
     "com.microsoft.BiasGelu": Formula("gelu({0} + {1})"),
     "com.microsoft.QuickGelu": Formula("{0} * sigmoid({1} * {0})", defaults={"alpha": 1.702}),

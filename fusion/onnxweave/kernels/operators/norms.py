@@ -16,7 +16,7 @@ from onnxweave.kernels.operators.reductions import RowOperator
 from onnxweave.sizes import Size, equal, exact_quotient, product
 
 
-class _Normalisation(RowOperator):
+class Normalisation(RowOperator):
     default_epsilon = 1e-5
     centres = True
 
@@ -40,7 +40,7 @@ class _Normalisation(RowOperator):
         return compute("fma({T}({0}), {T}({1}), {T}({2}))", unit, scale, bias, dtype=self.dtype)
 
 
-class LayerNorm(_Normalisation):
+class LayerNorm(Normalisation):
     """Also RMSNormalization, and ORT's SimplifiedLayerNormalization."""
 
     @property
@@ -75,7 +75,7 @@ class LayerNorm(_Normalisation):
         return self.normalised(read(0, index), row, self.read_broadcast(read, 1, index), bias)
 
 
-class SkipLayerNorm(_Normalisation):
+class SkipLayerNorm(Normalisation):
     """com.microsoft's norms of input + skip + bias. Output 3 is that sum."""
 
     default_epsilon = 1e-12
@@ -114,15 +114,18 @@ class SkipLayerNorm(_Normalisation):
         return self.normalised(summed(index), summed(self.across(index)), scale, shift)
 
 
-class GroupNorm(_Normalisation):
+class GroupNorm(Normalisation):
     """Also InstanceNormalization, which has a group for each channel."""
+
+    channel_axis = 1
 
     def _groups(self) -> tuple[Size, Size]:
         """How many there are, and the channels in each."""
         if len(self.x.shape) < 2:
             raise Unsupported("its input has no channel axis")
-        groups = self.attributes.get("num_groups", self.x.shape[1])
-        if (width := exact_quotient(self.x.shape[1], groups)) is None:
+        channels = self.x.shape[self.channel_axis]
+        groups = self.attributes.get("num_groups", self.attributes.get("groups", channels))
+        if not groups or (width := exact_quotient(channels, groups)) is None:
             raise Unsupported("its channels are not known to divide into its groups")
         return groups, width
 
@@ -132,19 +135,22 @@ class GroupNorm(_Normalisation):
 
     @cached_property
     def rows(self) -> Rows:
-        groups, width = self._groups()
-        return Rows(self.x.shape[0] * groups, width * product(self.x.shape[2:]), 1)
+        (batch, *rest), (groups, width) = self.x.shape, self._groups()
+        if self.channel_axis == 1:
+            return Rows(batch * groups, width * product(rest[1:]), 1)
+        return Rows.of((batch, product(rest[:-1]), groups, width), (1, 3))
 
     def infer(self) -> Sequence[TensorType]:
         self._groups()
         return self.like_input(self.x.shape)
 
     def requirements(self) -> Iterator[tuple[Size, str]]:
-        wanted = self._groups()[0] if self._weights_per_group else self.x.shape[1]
+        wanted = self._groups()[0] if self._weights_per_group else self.x.shape[self.channel_axis]
         return vector_requirements(self, (1, 2), wanted)
 
     def element(self, read: Read, index: Index, output: int) -> Value:
-        at = (index[1] // self._groups()[1] if self._weights_per_group else index[1],)
+        channel = index[self.channel_axis]
+        at = (channel // self._groups()[1] if self._weights_per_group else channel,)
         return self.normalised(
             read(0, index), read(0, self.across(index)), read(1, at), read(2, at)
         )

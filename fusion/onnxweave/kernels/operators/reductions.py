@@ -10,13 +10,14 @@ from onnx_ir import DataType
 
 from onnxweave.errors import Unsupported
 from onnxweave.kernels import dtypes
-from onnxweave.kernels.indexing import column_index, index_of, offset_of, reshape_index, split_index
+from onnxweave.kernels.indexing import column_index, index_in_row, reshape_index, row_of
 from onnxweave.kernels.loops import (
     Count,
     Index,
     Merge,
     Reduce,
     Rows,
+    Shape,
     SizeValue,
     TensorType,
     Value,
@@ -24,7 +25,7 @@ from onnxweave.kernels.loops import (
 )
 from onnxweave.kernels.operators import merges
 from onnxweave.kernels.operators.base import Kind, Operator, Read, normal_axis
-from onnxweave.sizes import Size, equal, indices, less
+from onnxweave.sizes import Expr, Size, equal, indices, less, substitute
 
 
 class RowOperator(Operator):
@@ -48,19 +49,20 @@ class RowOperator(Operator):
     def across(self, index: Index, output: int = 0) -> Index:
         """The index in the input of the current column, in the row of an output's `index`."""
         rows, shape = self.rows, self.outputs[output].shape
-        per_row = self.outputs[output].count != self.x_count
-        middle = 1 if per_row else rows.length
-        outer, _, inner = reshape_index(index, shape, (rows.outer, middle, rows.inner))
+        if self.outputs[output].count == self.x_count:
+            outer, inner = row_of(rows, index, shape)
+        else:
+            outer, inner = reshape_index(index, shape, (rows.outer, rows.inner))
+        if rows.scattered and isinstance(self.column, Expr):  # A view may hide that it cancels.
+            outer, inner = (substitute(side, {self.column: 0}) for side in (outer, inner))
         if indices(self.column) & (indices(outer) | indices(inner)):
             raise Unsupported("its rows do not line up with those of the kernel")
-        if not rows.scattered:
-            return split_index((outer, self.column, inner), rows.shape, self.x.shape)
-        kept = [axis for axis in range(len(self.x.shape)) if axis not in self.reduced_axes()]
-        row = offset_of((outer, inner), (rows.outer, rows.inner))
-        source: dict[int, Size] = {}
-        for axes, offset in ((kept, row), (self.reduced_axes(), self.column)):
-            source.update(zip(axes, index_of(offset, [self.x.shape[a] for a in axes]), strict=True))
-        return tuple(source[axis] for axis in range(len(source)))
+        return index_in_row(rows, (outer, self.column, inner), self.reduced_input_shape)
+
+    @property
+    def reduced_input_shape(self) -> Shape:
+        """Of what the rows are in. An operator may first make that from its inputs."""
+        return self.x.shape
 
     @property
     def x_count(self) -> Size:
