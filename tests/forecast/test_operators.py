@@ -75,6 +75,7 @@ def packed(rows):
 
 
 SUMS = [(F, 128, 384), (F, 1, 384), (F, 8, 50000), (F, 1, 128, 384), (F, 4, 128, 384), (I64, 1, 8)]
+EMBEDDING = (I32, 1, 8), None, (H, 9, 64), (H, 9, 64), None, (H, 64), (H, 64)
 CASES = [
     *attention_cases(F),
     *attention_cases(H),
@@ -100,6 +101,13 @@ CASES = [
     case("Relu", (I32, 8)),
     case("Tile", (B, 4), np.array([2])),
     case("MaxPool", (F, 1, 4, 8, 8), kernel_shape=[2, 2]),
+    *(case("GridSample", (t, 1, 2, 4, 4), (t, 1, 3, 3, 2)) for t in (F, H)),
+    case("ScatterND", (H, 400, 8), (I64, 4, 1), (H, 4, 8), reduction="add"),
+    case(".BiasAdd", (H, 1, 4, 320), (H, 320), (H, 1, 4, 320)),
+    case(".BiasSplitGelu", (H, 1, 4, 2560), (H, 2560)),
+    *(case(".EmbedLayerNormalization", *EMBEDDING, m, outputs=2) for m in (None, (I32, 1, 8))),
+    case(".EmbedLayerNormalization", *EMBEDDING, mask_index_type=0),
+    case(".SkipGroupNorm", (H, 1, 8, 8, 64), (F, 64), (F, 64), (H, 1, 64), groups=32, activation=0),
     case(".GroupNorm", (H, 1, 8, 8, 320), (F, 320), (F, 320), groups=32, activation=1),
 ]
 WINDOW = {"rows": 64, "local_window_size": 64, "sliding_window_cache": 1}

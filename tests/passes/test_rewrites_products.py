@@ -152,3 +152,21 @@ def test_slices_and_biases_join_the_next_kernel(tmp_path):
     fused = fuse(parse(text, ba=normal(8), bb=normal(8, seed=1), **weights), tmp_path)
     assert fused.report["launches"]["after"] == 2
     fused.check(x=normal(2, 4, 6, 6))
+
+
+@pytest.mark.parametrize("per_axis", [False, True])
+def test_a_dequantised_bias_joins_the_quantisation_after_its_convolution(per_axis, tmp_path):
+    rng, count = np.random.default_rng(0), (8,) * per_axis
+    weights = {"s": np.array(0.05, np.float32), "z": np.array(3, np.int8)}
+    weights["w"] = rng.integers(-127, 128, (8, 4, 3, 3), np.int8)
+    weights["ws"] = np.asarray(rng.uniform(0.001, 0.002, count), np.float32)
+    weights["b"] = rng.integers(-9000, 9000, 8, np.int32)
+    weights["bs"] = np.asarray(weights["ws"] * weights["s"])
+    text = """g (int8[N,4,6,6] q) => (float[N,8,4,4] y) {
+        x = DequantizeLinear(q, s, z)  fw = DequantizeLinear<axis=0>(w, ws)
+        fb = DequantizeLinear<axis=0>(b, bs)  c = Conv(x, fw, fb)
+        r = QuantizeLinear(c, s, z)  y = DequantizeLinear(r, s, z)
+    }"""
+    fused = fuse(parse(text, **weights), tmp_path, matmul="library", dims={"N": 1})
+    assert fused.report["launches"]["after"] == 3  # Before cuDNN, cuDNN, and after it.
+    fused.check(q=rng.integers(-128, 128, (2, 4, 6, 6), np.int8))

@@ -174,6 +174,8 @@ class Facts:
             raise Unsupported(f"the model's opset is older than {FIRST_OPSET}")
         settings = kernel.settings
         inputs = tuple(self._operand(value, p in settings) for p, value in enumerate(node.inputs))
+        if name == "Range":
+            inputs = tuple(map(self._with_cast_size, node.inputs, inputs))
         attributes = {key: _plain(attribute) for key, attribute in sorted(node.attributes.items())}
         used = tuple(bool(value.uses()) or value.is_graph_output() for value in node.outputs)
         operator = kernel(name, opset, attributes, inputs, used)
@@ -197,6 +199,14 @@ class Facts:
         wanted = isinstance(count, int) and count <= longest
         contents = self.contents(value) if wanted else None
         return Operand(kind.dtype, kind.shape, None if contents is None else _items(contents))
+
+    def _with_cast_size(self, value: ir.Value | None, operand: Operand | None) -> Operand | None:
+        """A float that is cast from a size is given as that size, which it holds if it has room."""
+        source = value.producer() if value in self.on_host and value else None
+        if not (operand and source and operand.dtype in dtypes.FLOATS):
+            return operand
+        size = self.length(source.inputs[0]) if source.op_type == "Cast" else None
+        return operand if size is None else replace(operand, contents=(size,))
 
     def _add_opaque(self, node: ir.Node) -> None:
         kinds = [None if value is None else self.types.get(value) for value in node.inputs]

@@ -20,6 +20,7 @@ import onnx_ir as ir
 from onnxweave import sizes
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.host_values import ARITHMETIC, Array, UnknownValue, is_symbolic
+from onnxweave.analysis.weights import is_weight, map_weight
 from onnxweave.kernels.indexing import broadcast_index
 from onnxweave.kernels.loops import Choose, Index, Literal, Shape, Value
 from onnxweave.kernels.operators.base import Kind, Operator
@@ -65,6 +66,11 @@ def index_checks(node: ir.Node, facts: Facts) -> Iterator[tuple[Size, str]]:
                 yield maximum(fits, is_idle), f"{operator.name}: {message}"
 
 
+def element_of(value: ir.Value | None, index: Index, facts: Facts) -> Size:
+    """Raises `UnknownValue` unless it follows from the index and the sizes."""
+    return _Follower(facts).element(value, index)
+
+
 class _Follower:
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
@@ -99,15 +105,15 @@ class _Follower:
 
     def _corners(self, value: ir.Value, component: int | None) -> list[Size]:
         shape = self._facts.types[value].shape
-        index = _anywhere(shape) if component is None else (*_anywhere(shape[:-1]), component)
-        found = [self._element(value, index)]
+        index = anywhere(shape) if component is None else (*anywhere(shape[:-1]), component)
+        found = [self.element(value, index)]
         for axis, extent in zip(index, shape, strict=True):
             if isinstance(axis, Expr):
                 ends = (sizes.substitute(f, {axis: end}) for f in found for end in (0, extent - 1))
                 found = list(dict.fromkeys(ends))[:_MOST_CORNERS]
         return found
 
-    def _element(self, value: ir.Value | None, index: Index) -> Size:
+    def element(self, value: ir.Value | None, index: Index) -> Size:
         kind = self._facts.types.get(value) if value else None
         if value is None or kind is None or next(self._steps) > _MOST_STEPS:
             raise UnknownValue
@@ -115,13 +121,15 @@ class _Follower:
             raise UnknownValue
         if (contents := self._facts.contents(value)) is not None:
             return _looked_up(contents, index)
+        if is_weight(value) and kind.dtype.is_integer():
+            return _looked_up(map_weight(value), index)
         if (node := value.producer()) is None or node.domain:
             raise UnknownValue
         if node.op_type == "Range":  # Its limit may be data, but the count is a size all the same.
             return self._scalar(node.inputs[0]) + self._scalar(node.inputs[2]) * index[0]
         if node.op_type == "NonZero" and kind.shape[0] == 1:  # Of ones, it is an older Range.
             source = self._facts.types.get(node.inputs[0]) if node.inputs[0] else None
-            item = self._element(node.inputs[0], _anywhere(source.shape)) if source else 0
+            item = self.element(node.inputs[0], anywhere(source.shape)) if source else 0
             if isinstance(item, int) and item:
                 return index[1]
         if (operator := self._facts.operators.get(node)) is None:
@@ -134,12 +142,12 @@ class _Follower:
     def _scalar(self, value: ir.Value | None) -> Size:
         if value not in self._facts.types:
             raise UnknownValue
-        return self._element(value, (0,) * len(self._facts.types[value].shape))
+        return self.element(value, (0,) * len(self._facts.types[value].shape))
 
     def _computed(self, node: ir.Node, operator: Operator, index: Index, output: int) -> Size:
         def operand(position: int) -> Size:
             at = broadcast_index(index, operator.shape, operator.operand(position).shape)
-            return self._element(node.inputs[position], at)
+            return self.element(node.inputs[position], at)
 
         name = operator.name
         if name in _RULES and (name not in ("Div", "Mod") or operator.dtype.is_integer()):
@@ -151,11 +159,11 @@ class _Follower:
             return minimum(low, operand(2)) if operator.has(2) else low
         if name == "Gather":
             axis, rank = operator.axis(), len(operator.operand(1).shape)
-            at = self._element(node.inputs[1], index[axis : axis + rank])
+            at = self.element(node.inputs[1], index[axis : axis + rank])
             at += operator.x.shape[axis] * less(at, 0)
-            return self._element(node.inputs[0], (*index[:axis], at, *index[axis + rank :]))
+            return self.element(node.inputs[0], (*index[:axis], at, *index[axis + rank :]))
         if isinstance(operator, CumSum):  # Of a mask of ones.
-            if sizes.indices(step := self._element(node.inputs[0], _anywhere(operator.shape))):
+            if sizes.indices(step := self.element(node.inputs[0], anywhere(operator.shape))):
                 raise UnknownValue
             return step * operator.summands(index)
         if operator.kind is Kind.VIEW or name in _MOVES:
@@ -166,7 +174,7 @@ class _Follower:
     def _moved(self, node: ir.Node, value: Value) -> Size:
         match value:
             case _Read():
-                return self._element(node.inputs[value.position], value.index)
+                return self.element(node.inputs[value.position], value.index)
             case Literal():
                 return _whole(value.number)
             case Choose(condition=int()):
@@ -177,7 +185,7 @@ class _Follower:
         raise UnknownValue
 
 
-def _anywhere(shape: Shape) -> Index:
+def anywhere(shape: Shape) -> Index:
     return tuple(0 if n == 1 else sizes.loop_index(f"i{axis}", n) for axis, n in enumerate(shape))
 
 
@@ -191,9 +199,11 @@ def _whole(item: Any) -> Size:
 
 def _looked_up(contents: Array, index: Index) -> Size:
     """At a place that depends on the sizes, only if the numbers rise or fall in even steps."""
-    if all(isinstance(i, int) and 0 <= i < n for i, n in zip(index, contents.shape, strict=True)):
-        return _whole(contents[index])  # type: ignore[index]
-    if contents.dtype == object or not contents.size:
+    for axis, position in reversed(list(enumerate(index))):
+        if isinstance(position, int) and 0 <= position < contents.shape[axis]:
+            contents = np.moveaxis(contents, axis, 0)[position, ...]
+            index = (*index[:axis], *index[axis + 1 :])
+    if (index and contents.dtype == object) or not contents.size:
         raise UnknownValue
     element = _whole(contents.flat[0])
     for axis, position in enumerate(index):

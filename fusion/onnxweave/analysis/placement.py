@@ -22,13 +22,14 @@ _WITHOUT_CUDA_KERNEL = frozenset(
 )
 _ONLY_BEFORE_OPSET_22 = ("Elu", "InstanceNormalization", "MaxPool", "Selu", "ThresholdedRelu")
 _TYPES_WITHOUT = {
-    "Clip": DataType.INT32,
-    "MatMulInteger": DataType.UINT8,
-    "Pad": DataType.INT64,
-    "ReduceMean": DataType.INT64,
-    "Relu": DataType.INT32,
-    "Tile": DataType.BOOL,
-    "com.microsoft.GroupQueryAttention": DataType.FLOAT,
+    "Clip": [DataType.INT32],
+    "GridSample": [DataType.FLOAT16, DataType.DOUBLE],
+    "MatMulInteger": [DataType.UINT8],
+    "Pad": [DataType.INT64],
+    "ReduceMean": [DataType.INT64],
+    "Relu": [DataType.INT32],
+    "Tile": [DataType.BOOL],
+    "com.microsoft.GroupQueryAttention": [DataType.FLOAT],
 }
 
 _Value = TypeVar("_Value")
@@ -53,6 +54,6 @@ def is_left_to_cpu(operator: str, opset: int, dtype: DataType) -> bool:
     return (
         operator in _WITHOUT_CUDA_KERNEL
         or (operator in _ONLY_BEFORE_OPSET_22 and opset >= 22)
-        or _TYPES_WITHOUT.get(operator) == dtype
+        or dtype in _TYPES_WITHOUT.get(operator, ())
         or operator.startswith(("ai.onnx.ml.", "com.microsoft.QLinear"))
     )

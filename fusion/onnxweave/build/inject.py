@@ -171,12 +171,9 @@ def _body_nodes(
         names[value] = f"v{len(names)}"
     inputs = ["" if value is None else names[value] for value in node.inputs]
     outputs = [names[value] if value.name else "" for value in node.outputs]
-    if node.op_type == "MultiHeadAttention" and any(inputs[_PAST_KEY:]):
-        # From a past of fixed length ORT infers presents without a type, and a function then
-        # fails to load. This view hides the length.
-        past, inputs[_PAST_KEY] = inputs[_PAST_KEY], "past"
-        yield helper.make_node("Shape", [past], ["past_shape"])
-        yield helper.make_node("Reshape", [past, "past_shape"], ["past"])
+    if (place := _misleading_input(node)) is not None:
+        given, inputs[place] = inputs[place], f"{names[node.outputs[0]]}_hidden"
+        yield from _hiding_view(given, inputs[place], facts.opsets[""])
     proto = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
     proto.attribute.extend(
         ir.serde.serialize_attribute(a) for _, a in sorted(node.attributes.items())
@@ -185,6 +182,23 @@ def _body_nodes(
     defaults = _defaults(node.op_type, node.domain, facts.opsets.get(node.domain, 1))
     proto.attribute.extend(a for a in defaults if a.name not in node.attributes)
     yield proto
+
+
+def _misleading_input(node: ir.Node) -> int | None:
+    """From its shape ORT infers an output's type wrongly, and a function then fails to load."""
+    if node.op_type == "MultiHeadAttention" and any(node.inputs[_PAST_KEY:]):
+        return _PAST_KEY  # A past of fixed length gives presents without a type.
+    return 0 if node.op_type == "EmbedLayerNormalization" and len(node.outputs) > 2 else None
+
+
+def _hiding_view(source: str, name: str, opset: int) -> Iterator[onnx.NodeProto]:
+    """It changes nothing, but ONNX's inference cannot tell even the rank of its result."""
+    shape, rank, zero, whole = (f"{name}_{part}" for part in ("shape", "rank", "zero", "whole"))
+    yield helper.make_node("Shape", [source], [shape])
+    yield helper.make_node("Shape", [shape], [rank])
+    yield from _constant(zero, np.zeros(1, np.int64), opset)
+    yield helper.make_node("Slice", [shape, zero, rank], [whole])
+    yield helper.make_node("Reshape", [source, whole], [name])
 
 
 @functools.cache

@@ -21,7 +21,7 @@ _EXACT = frozenset(
     | {"Clip", "IsInf", "IsNaN", "Max", "Min", "Round", "Sign"}
 )
 _INEXACT = frozenset(
-    {"DequantizeLinear", "Mod", "QuantizeLinear", "Shrink"}
+    {"DequantizeLinear", "Mod", "QuantizeLinear", "ScatterND", "Shrink"}
     | {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
     | {"com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization"}
     | {"RotaryEmbedding", "com.microsoft.RotaryEmbedding"}

@@ -55,14 +55,18 @@ class Editor:
             self._transposes[weight] = self._initializer(tensor, shared=True)
         return self._transposes[weight]
 
-    def split(self, source: ir.Value, axis: int, widths: Sequence[int]) -> Sequence[ir.Value]:
+    def split(
+        self, source: ir.Value, axis: int, widths: Sequence[int] | ir.Value, count: int = 0
+    ) -> Sequence[ir.Value]:
+        """`widths` may be a value from opset 13 on. It then needs their `count`."""
+        count = count if isinstance(widths, ir.Value) else len(widths)
         if self.opset < 13:
-            return self._node("Split", [source], {"axis": axis, "split": widths}, "", len(widths))
-        return self._node("Split", [source, widths], {"axis": axis}, "", len(widths))
+            return self._node("Split", [source], {"axis": axis, "split": widths}, "", count)
+        return self._node("Split", [source, widths], {"axis": axis}, "", count)
 
     def along(self, op_type: str, source: ir.Value, axis: int) -> ir.Value:
-        """Unsqueeze, or a reduction, whose axis then stays with a size of 1."""
-        if self.opset < (13 if op_type in ("Unsqueeze", "ReduceSum") else 18):
+        """Squeeze, Unsqueeze, or a reduction, whose axis then stays with a size of 1."""
+        if self.opset < (13 if op_type in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
             return self.add(op_type, source, axes=[axis])
         return self.add(op_type, source, [axis])
 

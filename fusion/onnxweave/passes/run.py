@@ -18,7 +18,7 @@ from onnxweave.model.editor import Editor
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.normalise import freeze_inputs
 from onnxweave.model.workspace import Workspace
-from onnxweave.passes import attention, join_heads, merge, repack, split_bias
+from onnxweave.passes import assign_slices, attention, join_heads, merge, repack, split_bias
 from onnxweave.passes.simplify import simplify
 from onnxweave.planner.plan import Layout, Planner, Schedules
 from onnxweave.planner.policy import SLACK, Evidence, Policy
@@ -40,6 +40,12 @@ class Pass:
 
 _UNFOLD = Pass("unfold attention", attention.find_folded, attention.unfold, is_intricate=True)
 PASSES = (
+    Pass(
+        "assign slices",
+        assign_slices.find_assignments,
+        assign_slices.assign_slices,
+        is_intricate=True,
+    ),
     _UNFOLD,
     Pass("attention", attention.find_foldable, attention.fold, is_intricate=True),
     Pass("merge", merge.find_merges, merge.apply_merges),

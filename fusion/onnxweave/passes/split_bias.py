@@ -76,14 +76,20 @@ def finish(product: Product, bare: ir.Value, editor: Editor) -> None:
     """Replaces the product's node with `bare` plus its bias."""
     bias = product.bias
     if bias is not None and product.node.op_type != "Gemm":
-        bias = editor.constant(read_weight(bias).reshape(-1, *[1] * (product.rank - 2)))
+        shape = [-1, *[1] * (product.rank - 2)]
+        if is_weight(bias):
+            bias = editor.constant(read_weight(bias).reshape(shape))
+        else:  # A quantised model dequantises it, which the Add's kernel can do as well.
+            bias = editor.add("Reshape", bias, shape)
     editor.replace(product.node, bare if bias is None else editor.add("Add", bare, bias))
 
 
 def _is_separable(product: Product, facts: Facts) -> bool:
     attributes, opset = product.node.attributes, facts.opsets[""]
     if product.node.op_type != "Gemm":
-        return product.bias is None or is_weight(product.bias)
+        given = facts.types.get(product.bias) if product.bias else None
+        fits = given and given.shape == facts.types[product.node.outputs[0]].shape[1:2]
+        return product.bias is None or is_weight(product.bias) or bool(fits)
     if product.bias is not None and not _fits(product.bias, product.node.outputs[0], facts):
         return False
     is_matmul = not attributes.get_int("transA") and attributes.get_float("alpha", 1.0) == 1

@@ -219,6 +219,8 @@ def _table_rows(value: ir.Value, depth: int = 4) -> int | None:
             sizes.append(_extent(node.inputs[2], node.attributes.get_int("gather_axis", 0)))
         elif node.op_type == "EmbedLayerNormalization" and position in TABLES:
             sizes.append(_extent(node.inputs[TABLES[position]], 0))
+        elif node.op_type == "ScatterND" and position == 1:
+            sizes += (_extent(node.inputs[0], axis) for axis in range(_extent(value, -1) or 1))
         elif node.op_type.startswith("Gather") and position == 1:
             sizes.append(_extent(node.inputs[0], node.attributes.get_int("axis", 0)))
         elif node.op_type in _PASSES_INDICES_ON and position == 0 and depth:

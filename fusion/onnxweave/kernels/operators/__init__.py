@@ -18,6 +18,8 @@ from onnxweave.kernels.operators import (
     reductions,
     resize,
     rotary,
+    sample,
+    scatter,
     views,
     windows,
 )
@@ -54,6 +56,8 @@ OPERATORS: Mapping[str, type[Operator]] = {
     "Transpose": layout.Transpose,
     "Trilu": layout.Trilu,
     "Resize": resize.Resize,
+    "GridSample": sample.GridSample,
+    "ScatterND": scatter.ScatterND,
     "Gather": gather.Gather,
     "com.microsoft.GatherBlockQuantized": packed.GatherBlockQuantized,
     "GatherElements": gather.GatherElements,

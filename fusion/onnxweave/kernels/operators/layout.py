@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from onnx_ir import DataType
 
 from onnxweave.errors import Unsupported
@@ -33,6 +35,7 @@ from onnxweave.sizes import (
     promised,
 )
 
+_FINEST_STEP = 256  # In 1, of a Range of floats.
 _ENDLESS = 2**31 - 1  # ORT reads this, and anything larger that it can meet, as "to the end".
 
 
@@ -287,18 +290,43 @@ class ConstantOfShape(Operator):
 
 
 class Range(Operator):
-    types = INTEGERS
+    """Of floats, only where no step rounds: ORT's CPU provider adds them up, and its CUDA provider
+    multiplies. A bound may be a size that is cast to a float."""
+
+    types = INTEGERS | {DataType.FLOAT, DataType.DOUBLE}
     settings = (0, 1, 2)
 
+    def _in_units(self) -> tuple[Size, Size, Size, int]:
+        """The start, the limit and the step as whole numbers, and how many of those make 1."""
+        given = [self.contents(position)[0] for position in range(3)]
+        floats = [item for item in given if isinstance(item, float)]
+        if any(not math.isfinite(item) or item * _FINEST_STEP % 1 for item in floats):
+            raise Unsupported("ORT's providers round its steps in different ways")
+        unit = max((item.as_integer_ratio()[1] for item in floats), default=1)
+        start, limit, step = (int(n * unit) if isinstance(n, float) else n * unit for n in given)
+        return start, limit, step, unit
+
+    def _is_exact(self) -> Size:
+        if self.x.dtype in INTEGERS:
+            return 1
+        start, limit, *_ = self._in_units()
+        most = 2 ** (np.finfo(self.x.dtype.numpy()).nmant + 1)
+        return product(less(maximum(n, -n), most + 1) for n in (start, limit, limit - start))
+
     def infer(self) -> Sequence[TensorType]:
-        start, limit, delta = (self.contents(position)[0] for position in range(3))
+        start, limit, delta, _ = self._in_units()
         if not isinstance(delta, int) or not delta:
             raise Unsupported("its step is not a constant")
+        if self._is_exact() == 0:
+            raise Unsupported("ORT's providers round its steps in different ways")
         distance = limit - start if delta > 0 else start - limit
         return self.like_input([ceil_div(maximum(distance, 0), abs(delta))])
 
+    def requirements(self) -> Iterator[tuple[Size, str]]:
+        yield self._is_exact(), "its bounds are so large that its steps would be rounded"
+
     def element(self, read: Read, index: Index, output: int) -> Value:
-        start, delta = (SizeValue(self.dtype, self.contents(position)[0]) for position in (0, 2))
-        return compute(
-            "add({0}, multiply({1}, {2}))", start, delta, SizeValue(self.dtype, index[0])
-        )
+        start, _, delta, unit = self._in_units()
+        terms = (SizeValue(self.dtype, size) for size in (start, delta, index[0]))
+        value = compute("add({0}, multiply({1}, {2}))", *terms)
+        return value if unit == 1 else compute("{0} * {1}", value, Literal(self.dtype, 1 / unit))
