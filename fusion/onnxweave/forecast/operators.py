@@ -105,7 +105,8 @@ def _expand(op: Operation, target: Target) -> list[Time]:
 
 
 def _embedding(op: Operation, target: Target) -> list[Time]:
-    return (_after_small_kernel if op.input(7) else _stream)(op, target)  # That sums the mask.
+    """The lengths come from the mask, or are cleared."""
+    return (_after_small_kernel if any(op.outputs[1:2]) else _stream)(op, target)
 
 
 # Those whose arithmetic can outlast their bytes, with what our own kernels call for them.
