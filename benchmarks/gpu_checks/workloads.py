@@ -17,12 +17,14 @@ from onnxweave.kernel import Kernel
 from onnxweave.kernels.generate import Source
 from onnxweave.kernels.region import Part, Region, Step
 from onnxweave.kernels.variants import Variant, variants
+from onnxweave.model import protos
 from onnxweave.options import STRATEGIES
 from onnxweave.planner.groups import find_groups
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.regions import lift
 from onnxweave.runtime.sessions import session
 from onnxweave.sizes import Size
+from onnxweave.verification.expansions import expand
 from onnxweave.weaver import Fused, Member, fuse
 
 UNFUSED = "unfused"  # A generated kernel for each operator.
@@ -54,7 +56,8 @@ def workload(model: onnx.ModelProto, rows: int) -> Workload:
         UNFUSED: lambda: [call for step in region.steps for call in _alone(step, region, arrays)],
         **{strategy: partial(_fused, region, arrays, strategy) for strategy in STRATEGIES},
     }
-    original = session(model.SerializeToString(), "cpu")
+    expand(reference := protos.copy(model))
+    original = session(reference.SerializeToString(), "cpu")
     expected = original.run([value.name for value in site.outputs], feeds)
     outputs = [arrays[tensor] for tensor in region.outputs]
     return Workload(f"{graph.name}, {rows} rows", outputs, expected, forms)
@@ -74,12 +77,16 @@ def _alone(step: Step, region: Region, arrays: Sequence[Array]) -> list[Call]:
     used = [*read, *step.outputs]
     inputs = tuple(None if tensor is None else used.index(tensor) for tensor in step.inputs)
     outputs = tuple(range(len(read), len(used)))
+    rows = [step.operator.rows_of(number, step.operator.rows) for number in range(len(outputs))]
     alone = replace(
         region,
         tensors=tuple(region.tensors[tensor] for tensor in used),
         input_count=len(read),
         steps=(replace(step, inputs=inputs, outputs=outputs),),
-        parts=(Part(outputs, step.operator.rows),),
+        parts=tuple(
+            Part(tuple(t for t, own in zip(outputs, rows, strict=True) if own == along), along)
+            for along in dict.fromkeys(rows)
+        ),
     )
     return _members(alone, [arrays[tensor] for tensor in used])
 

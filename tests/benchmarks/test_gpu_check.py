@@ -63,8 +63,9 @@ def test_every_form_is_checked_then_timed(target, name):
     outcome = time_workloads(device, [work], repeats=2, rounds=2)
     assert outcome.passed
     launches = {timing.candidate: timing.launches for timing in outcome.timings}
+    more = {"lookups": -3, "contrib": 1}  # Arithmetic on shapes, and the kernel for the lengths.
     assert launches == {
-        UNFUSED: len(SAMPLES[name].graph.node),
+        UNFUSED: len(SAMPLES[name].graph.node) + more.get(name, 0),
         MEMBERS: len(work.outputs),
         **dict.fromkeys(STRATEGIES, 1),
     }
