@@ -110,6 +110,8 @@ def test_a_block_from_the_diffusion_optimiser(tmp_path):
     weights |= {"g": normal(16, seed=1), "b": normal(16, seed=2)}
     fused = fuse(parse(text, 14, **weights), tmp_path, dims={"N": 1}, matmul="library")
     assert fused_nodes(fused) >= {"n", "gated", "y"}, fused.reasons
+    (conv,) = (node for node in fused.model.graph.node if node.op_type == "NhwcConv")
+    assert len(conv.input) == 2  # Its bias has joined the norm.
     assert any("BiasSplitGelu, GroupNorm" in note for note in fused.report["verification"]["notes"])
 
     def attention(q, k, v):

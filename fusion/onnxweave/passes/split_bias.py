@@ -17,7 +17,8 @@ from onnxweave.model.editor import Editor
 from onnxweave.planner.policy import Policy
 from onnxweave.wording import counted
 
-_OPERATORS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose"})
+_CHANNELS_LAST = "com.microsoft.NhwcConv"
+_OPERATORS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", _CHANNELS_LAST})
 _OPTIONAL_BIAS_OPSET = 11  # Before it, Gemm needs one.
 
 
@@ -69,13 +70,13 @@ def multiply(node: ir.Node, weight: ir.Value | None, editor: Editor, **changes: 
         if attributes.get("transB"):
             weight = editor.add("Transpose", weight, perm=[1, 0])
         return editor.add("MatMul", node.inputs[0], weight)
-    return editor.add(node.op_type, node.inputs[0], weight, **attributes)
+    return editor.add(node.op_type, node.inputs[0], weight, domain=node.domain, **attributes)
 
 
 def finish(product: Product, bare: ir.Value, editor: Editor) -> None:
     """Replaces the product's node with `bare` plus its bias."""
     bias = product.bias
-    if bias is not None and product.node.op_type != "Gemm":
+    if bias is not None and operator_name(product.node) not in ("Gemm", _CHANNELS_LAST):
         shape = [-1, *[1] * (product.rank - 2)]
         if is_weight(bias):
             bias = editor.constant(read_weight(bias).reshape(shape))
@@ -88,7 +89,8 @@ def _is_separable(product: Product, facts: Facts) -> bool:
     attributes, opset = product.node.attributes, facts.opsets[""]
     if product.node.op_type != "Gemm":
         given = facts.types.get(product.bias) if product.bias else None
-        fits = given and given.shape == facts.types[product.node.outputs[0]].shape[1:2]
+        axis = -1 if operator_name(product.node) == _CHANNELS_LAST else 1
+        fits = given and given.shape == (facts.types[product.node.outputs[0]].shape[axis],)
         return product.bias is None or is_weight(product.bias) or bool(fits)
     if product.bias is not None and not _fits(product.bias, product.node.outputs[0], facts):
         return False

@@ -58,8 +58,8 @@ class _Sweep:
             self._taps.append((tap, window.taps))
         self.index = index
 
-    def fold(self, combine: str, identity: float, body: Value) -> Value:
-        if self._inside != 1:
+    def fold(self, combine: str, identity: float, body: Value, may_repeat: bool = False) -> Value:
+        if self._inside != 1 and not may_repeat:
             inside = SizeValue(DataType.BOOL, self._inside)
             body = compute("{1} ? {0} : {2}", body, inside, Literal(body.dtype, identity))
         for variable, count in reversed(self._taps):
@@ -138,7 +138,11 @@ class Pool(Operator):
         )
         x = read(0, sweep.index)
         if self.name == "MaxPool":
-            return sweep.fold("larger", dtypes.lowest(x.dtype), x)
+            # The nearest element to a tap outside is then another tap of the same window.
+            may_repeat = all(
+                w.dilation == 1 and less(maximum(w.before, w.after), w.taps) == 1 for w in windows
+            )
+            return sweep.fold("larger", dtypes.lowest(x.dtype), x, may_repeat)
         if self.name == "LpPool":
             return p_norm(self.attributes.get("p", 2), x, sweep.total)
         padded = self.attributes.get("count_include_pad", 0)
