@@ -135,6 +135,17 @@ template <typename T> INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 template <typename T> INLINE T softplus(T x) { return (x > 0 ? x : T(0)) + log1p(exp(-fabs(x))); }
 template <typename T> INLINE T gelu(T x) { return T(0.5) * x * (1 + erf(x * T(0.7071067811865476))); }
 
+// Half the instructions of erf. The normal distribution's tail is 26.2.17 of Abramowitz and Stegun,
+// whose error of 7.5e-8 is about that of rounding 1 + erf.
+INLINE float gelu(float x) {
+  float t, density;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(fmaf(fabsf(x), 0.2316419f, 1)));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(density) : "f"(fmaf(x, x * -0.72134752f, -1.32574806f)));
+  const float high = fmaf(fmaf(1.330274429f, t, -1.821255978f), t, 1.781477937f);
+  const float tail = fmaf(fmaf(high, t, -0.356563782f), t, 0.319381530f) * t * density;
+  return x * (x > 0 ? 1 - tail : tail);
+}
+
 template <typename T>
 INLINE T tanh_gelu(T x) {
   return T(0.5) * x * (1 + tanh(x * fma(T(0.035677408136300125) * x, x, T(0.7978845608028654))));

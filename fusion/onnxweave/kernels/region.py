@@ -49,11 +49,10 @@ class Attention:
 
 @dataclass(frozen=True)
 class FoldedNorm:
-    """A product's left operand `result` is that norm of the tensor `source`."""
+    """A product's left operand is that norm of the tensor `source`."""
 
     form: Norm
     source: int
-    result: int
 
 
 @dataclass(frozen=True)

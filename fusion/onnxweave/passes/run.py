@@ -18,7 +18,15 @@ from onnxweave.model.editor import Editor
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.normalise import freeze_inputs
 from onnxweave.model.workspace import Workspace
-from onnxweave.passes import assign_slices, attention, join_heads, merge, repack, split_bias
+from onnxweave.passes import (
+    assign_slices,
+    attention,
+    fold_norms,
+    join_heads,
+    merge,
+    repack,
+    split_bias,
+)
 from onnxweave.passes.simplify import simplify
 from onnxweave.planner.plan import Layout, Planner, Schedules
 from onnxweave.planner.policy import SLACK, Evidence, Policy
@@ -48,6 +56,7 @@ PASSES = (
     ),
     _UNFOLD,
     Pass("attention", attention.find_foldable, attention.fold, is_intricate=True),
+    Pass("fold norms", fold_norms.find_folds, fold_norms.apply_folds, is_intricate=True),
     Pass("merge", merge.find_merges, merge.apply_merges),
     Pass("split bias", split_bias.find_biases, split_bias.split_biases, wins_ties=True),
     Pass("join heads", join_heads.find_joins, join_heads.apply_joins, is_intricate=True),

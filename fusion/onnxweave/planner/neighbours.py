@@ -9,12 +9,14 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxweave.analysis.facts import Facts
+from onnxweave.analysis.unit_norms import UnitNorm
 from onnxweave.kernels.loops import Rows
 from onnxweave.kernels.matrix.routes import is_move
 from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.kernels.operators.base import Kind, Operator
 from onnxweave.kernels.operators.products import Product
 from onnxweave.planner.cone import Cone, Path
+from onnxweave.planner.folded_norms import folded_norm
 from onnxweave.planner.kernel_facts import KernelFacts
 
 _TILE_SIDE = 64  # A middling one. An operand is read again for each tile along the other operand.
@@ -54,7 +56,8 @@ def operands(
             if cone.paths or max(reads, default=1) > _MOST_READS:
                 yield None
             elif cone.rows:
-                yield (cone, value, 0) if _takes_norm(member, position, cone, facts) else None
+                is_taken = position == 0 and _takes_norm(member, cone, inside, facts)
+                yield (cone, value, 0) if is_taken else None
             else:
                 count = facts.at_typical(facts.types[value].count)
                 yield cone, value, _evaluations(facts.operators[member], position, facts) - count
@@ -68,6 +71,8 @@ def paths_after(
     held = {position: cone.paths for position, cone in within.items() if cone.paths}
     if operator.kind is Kind.ROW or any(cone.rows for cone in within.values()):
         return None
+    if _widens_rows(node, facts):
+        return None
     if is_move(operator):
         return _moved(node, held, operator)
     if len(node.outputs) > 1 or not all(_keeps_order(operator, position) for position in held):
@@ -77,6 +82,15 @@ def paths_after(
         return [*found]
     pair = _paired([path for paths in found for path in paths], facts)
     return [(pair,)] if pair else None
+
+
+def _widens_rows(node: ir.Node, facts: KernelFacts) -> bool:
+    """A Cast to fp32 for a norm goes with that norm, so that half as much is stored."""
+    operator = facts.operators[node]
+    if operator.name != "Cast" or operator.x.dtype.bitwidth >= operator.dtype.bitwidth:
+        return False
+    near = (reader for user in node.successors() for reader in (user, *user.successors()))
+    return any(n in facts.operators and facts.operators[n].kind is Kind.ROW for n in near)
 
 
 def _paired(paths: Sequence[Path], facts: KernelFacts) -> Path | None:
@@ -120,10 +134,18 @@ def _keeps_order(operator: Operator, position: int) -> bool:
     return operator.kind is Kind.VIEW or (operator.aligned(position) and padded == operator.shape)
 
 
-def _takes_norm(node: ir.Node, position: int, cone: Cone, facts: KernelFacts) -> bool:
-    """Every block would reduce the rows again, so they must be few."""
+def tiled_norm(node: ir.Node, facts: KernelFacts) -> UnitNorm | None:
+    return None if node in facts.chains else folded_norm(node, facts, facts.matrix)
+
+
+def _takes_norm(
+    node: ir.Node, cone: Cone, inside: Mapping[ir.Value, Cone], facts: KernelFacts
+) -> bool:
+    """The tiled kernel takes a plain one of a stored tensor, and the thin kernel any."""
+    if norm := tiled_norm(node, facts):
+        return norm.source not in inside and any(read is norm.source for read, _ in cone.terms)
     operator = facts.operators[node]
-    if not isinstance(operator, Product) or position != 0 or not _is_thin(node, facts):
+    if not isinstance(operator, Product) or not _is_thin(node, facts):
         return False
     return cone.rows == Rows(operator.problem.rows, operator.problem.depth, 1) and not cone.per_row
 

@@ -7,9 +7,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxweave.kernels.region import Attention, Move, Part, Route
+from onnxweave.kernels.region import Attention, FoldedNorm, Move, Part, Route
 from onnxweave.planner.cone import Cone, Path
 from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.planner.neighbours import tiled_norm
 
 
 def routed_parts(
@@ -36,10 +37,14 @@ def routed_parts(
         attention, partner = None, found[0][1].partner
         if chain := facts.chains.get(product):
             attention = Attention(steps[chain.nodes[0]], steps[chain.softmax], chain.zeroes_nan)
+        norm, left = None, product.inputs[0]
+        if left and left in cones and cones[left].rows and (unit := tiled_norm(product, facts)):
+            norm = FoldedNorm(unit.form, numbers[unit.source])
         yield Part(
             stored,
             routes=routes,
             product=steps[product],
             partner=steps[partner] if partner else None,
             attention=attention,
+            norm=norm,
         )

@@ -32,7 +32,7 @@ def test_two_split_products_share_a_launch(options, tmp_path):
     given = {"matmul": "own", "target": "H100", **options}
     with planned(path, onnxweave.Options(**given)) as result:
         (call,) = result.calls
-        ((kernel, _),) = call.code.kernels[0]
+        ((kernel, *_),) = call.code.kernels[0]
         assert all(source.counters for source in kernel.variant.sources)
     report = onnxweave.optimize(path, tmp_path / "fused.onnx", **given)
     assert report["verification"]["passed"] and report["launches"]["after"] == 1
@@ -40,7 +40,7 @@ def test_two_split_products_share_a_launch(options, tmp_path):
 
 def test_a_gpu_with_little_shared_memory_runs_the_same_kernel(tmp_path):
     path = saved(LARGE, tmp_path, w=(512, 1024))
-    given = {"matmul": "own", "target": "Orin", "arch": ["sm_80"]}
+    given = {"matmul": "own", "target": "A100"}
     with planned(path, onnxweave.Options(**given)) as result:
         (call,) = result.calls
         roomy, tight = (

@@ -1,12 +1,19 @@
 """What can be seen of the kernels' speed without a GPU: their SASS, banks and sectors."""
 
+from collections import Counter
+
+import numpy as np
 import pytest
 
+from onnxweave.cost.gpus import target_named
+from onnxweave.cost.work import Unit
 from onnxweave.cuda import sass
 from onnxweave.cuda.assemble import assemble
+from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.emulator.traffic import count_traffic
 from onnxweave.kernels.matrix.offers import Offers
 from onnxweave.kernels.matrix.tiles import TILES, Schedule
+from onnxweave.kernels.matrix.work import issue_slot
 from tests.kernels.matrix.helpers import Kernels, graph
 from tests.kernels.matrix.test_attention import attention
 from tests.kernels.matrix.test_products import gemm
@@ -39,7 +46,7 @@ def in_loops(code):
     """The opcodes between each backward branch and its target."""
     for end, instruction in enumerate(code):
         if instruction.opcode == "BRA" and instruction.target is not None:
-            yield {one.opcode for one in code[instruction.target : end]}
+            yield Counter(one.opcode for one in code[instruction.target : end])
 
 
 def hold(kernels, in_main_loop, arch):
@@ -50,7 +57,9 @@ def hold(kernels, in_main_loop, arch):
     assert cubin.resources[kernel.entry].spill_bytes == 0
     if not sass.is_available():
         pytest.skip("needs nvdisasm")
-    assert any(loop >= in_main_loop for loop in in_loops(sass.disassemble(cubin, kernel.entry)))
+    assert any(
+        loop.keys() >= in_main_loop for loop in in_loops(sass.disassemble(cubin, kernel.entry))
+    )
     return traffic
 
 
@@ -72,3 +81,33 @@ def test_attention_on_tensor_cores_wastes_sectors_only_on_its_mask():
     """A quad of threads has eight scores of a row, whose fp16 mask is half a sector."""
     traffic = hold(Kernels(attention(32, 128, 64, 64), "float16"), {"HMMA", "LDGSTS"}, "sm_90")
     assert traffic.sectors_touched - traffic.sectors_needed == 32 * 128 * 2 // 32
+
+
+@pytest.mark.parametrize("name", ["plain", "norm"])
+def test_the_main_loop_has_no_more_instructions_than_the_model_of_time_counts(name, monkeypatch):
+    if not sass.is_available():
+        pytest.skip("needs nvdisasm")
+    tile = next(tile for tile in TILES if tile.rows == tile.columns == 64)
+    monkeypatch.setattr(Offers, "chosen", lambda *_: (Schedule(1, tile), 1))
+    body = (
+        "n = LayerNormalization(a, ones)  y = MatMul(n, b)"
+        if name == "norm"
+        else "y = MatMul(a, b)"
+    )
+
+    def source(depth):
+        text, weights = graph(f"a[128,{depth}] b[{depth},128]", body, y=2), {"ones": np.ones(depth)}
+        return Kernels(text, "float16", opset=23, weights=weights).launches[0][0].sources[0]
+
+    short, long = source(704), source(768)
+    code = sass.disassemble(assemble(compile_ptx(long.text, long.arch), "sm_80"), "kernel")
+    loops = filter(None, in_loops(code))
+    rare = next(loops) if name == "norm" else Counter()  # For rows that are far from zero.
+    counts = next(loops) - rare
+    multiplied = 2 * 64 * (tile.area + 24 * tile.rows * (name == "norm"))
+    charged = (long.work.issued - short.work.issued) // long.blocks - multiplied
+    assert "LDL" not in counts
+    others = counts.total() - counts["HMMA"] - counts["LDSM"]
+    assert counts["HMMA"] >= 16 and others <= charged / 256 / issue_slot(
+        Unit.HALF, target_named("H100")
+    )

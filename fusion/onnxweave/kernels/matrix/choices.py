@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from onnxweave.cost.work import Work
 from onnxweave.kernels.choices import Choice
@@ -13,21 +12,17 @@ from onnxweave.kernels.matrix.lambdas import Lambdas
 from onnxweave.kernels.matrix.nests import ProductNest
 from onnxweave.kernels.matrix.offers import Offers
 from onnxweave.kernels.matrix.thin import AtTypical, thin_candidates
-from onnxweave.kernels.matrix.work import Code, tiled_work
 from onnxweave.kernels.writer import Writer
 
 
 def product_choices(nest: ProductNest, at_typical: AtTypical) -> list[Choice]:
+    lambdas = Lambdas(Emitter(Writer(32), WIDEST_ACCESS), nest, at_typical)
     if thin := gemm.thin_form(nest, at_typical, may_be_thin=True):
-        lambdas = Lambdas(Emitter(Writer(32), WIDEST_ACCESS), thin, at_typical)
         found = thin_candidates(thin, lambdas, at_typical).items()
         return [choice_of(t.setting, work, t.rows * t.each, at_typical) for t, work in found]
-    offers = Offers(nest, at_typical)
-    code = replace(Code.plain(offers.typical, offers.unit.item_bytes), norm=nest.norm)
-    works = {
-        one: tiled_work(one, offers.typical, offers.unit, offers.gpu, code)
-        for one in offers.for_tuning()
-    }
+    offers = Offers(nest, lambdas, at_typical)
+    given = offers.typical, offers.unit, offers.gpu, offers.around.code
+    works = {one: ranking.plain_work(one, *given) for one in offers.for_tuning()}
     default, *others = works
     others.sort(key=lambda one: ranking.microseconds(works[one], offers.gpu))
     return [choice_of(s.setting, works[s], s.large.sums, at_typical) for s in (default, *others)]

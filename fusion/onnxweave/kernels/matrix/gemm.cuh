@@ -12,9 +12,9 @@ struct Tile {
 
 // See norm.cuh for what takes its place.
 struct Unnormed {
-  template <typename Left, typename Right>
-  INLINE void observe(Left, Right, Index) const {}
-  template <typename T>
+  template <typename Left>
+  INLINE void prepare(Left, Index) const {}
+  INLINE void observe(const Fragment*, const Fragment*) const {}
   INLINE bool must_repeat(char*, Index) const { return false; }
   template <int Height, int Width>
   INLINE void apply(const char*, u32, u32, float*) const {}
@@ -47,7 +47,7 @@ struct ScalarCore {
     }
   }
 
-  INLINE void multiply(Left left, Right right) {
+  INLINE void multiply(Left left, Right right, Unnormed) {
 #pragma unroll 2
     for (u32 step = 0; step < Shape::share; step += 4) {
       const u32 k = slice() * Shape::share + step;
@@ -101,20 +101,24 @@ struct TensorCore {
   static INLINE u32 top() { return threadIdx.x / 32 / across % down * high * 16; }
   static INLINE u32 first_column() { return threadIdx.x / 32 % across * wide * 16; }
 
-  INLINE void multiply(Left left, Right right) {
+  u32 left_offset = kept(fragment_offset<Left, false>(top(), slice() * Shape::share));
+  u32 right_offset = kept(fragment_offset<Right, true>(first_column(), slice() * Shape::share));
+
+  template <typename Norm>
+  INLINE void multiply(Left left, Right right, Norm& norm) {
 #pragma unroll
-    for (int done = 0; done < Shape::share; done += step) {
-      const u32 k = slice() * Shape::share + done;
+    for (int k = 0; k < Shape::share; k += step) {
       Fragment a[high], b[wide];
 #pragma unroll
-      for (int i = 0; i < high; ++i) a[i] = load_fragment(left, top() + 16 * i, k);
+      for (int i = 0; i < high; ++i) a[i] = load_fragment_beyond<false>(left, left_offset, 16 * i, k);
 #pragma unroll
-      for (int j = 0; j < wide; ++j) b[j] = load_fragment(right, first_column() + 16 * j, k);
+      for (int j = 0; j < wide; ++j) b[j] = load_fragment_beyond<true>(right, right_offset, 16 * j, k);
 #pragma unroll
       for (int i = 0; i < high; ++i) {
 #pragma unroll
         for (int j = 0; j < wide; ++j) mma<T>(sums[2 * i] + 4 * j, sums[2 * i + 1] + 4 * j, a[i], b[j]);
       }
+      norm.observe(a, b);
     }
   }
 
@@ -169,8 +173,8 @@ INLINE void multiply_tile(char* arena, bool is_roomy, Index top, Index left, Spa
       }
       commit_copies();  // Even if there were none, because waiting counts groups.
       if (step >= lead) {
-        norm.observe(ready_left, ready_right, span.end + lead * Shape::depth - k);
-        core.multiply(ready_left, ready_right);
+        norm.prepare(ready_left, span.end + lead * Shape::depth - k);
+        core.multiply(ready_left, ready_right, norm);
       }
       if (step < steps) {
         to_left.end(next_left);
@@ -178,7 +182,7 @@ INLINE void multiply_tile(char* arena, bool is_roomy, Index top, Index left, Spa
       }
       filled = ready;
     }
-  } while (norm.template must_repeat<typename Left::Element>(arena, span.end));
+  } while (norm.must_repeat(arena, span.end));
 
   const typename Shape::Results results{arena};
 #pragma unroll 1

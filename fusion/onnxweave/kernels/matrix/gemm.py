@@ -11,7 +11,7 @@ from onnxweave import sizes
 from onnxweave.cost.work import Unit
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.emit import Emitter
-from onnxweave.kernels.matrix.lambdas import Lambdas, runs_along
+from onnxweave.kernels.matrix.lambdas import Lambdas
 from onnxweave.kernels.matrix.nests import ProductNest
 from onnxweave.kernels.matrix.offers import Offers
 from onnxweave.kernels.matrix.scheduled import (
@@ -57,31 +57,26 @@ def _tiled(
     nest: ProductNest, emitter: Emitter, at_typical: Callable[[Size], int], may_be_small: bool
 ) -> Scheduled:
     writer, unit, problem = emitter.writer, nest.target.unit(nest.left.dtype), nest.problem
+    lambdas = Lambdas(emitter, nest, at_typical)
+    offers = Offers(nest, lambdas, at_typical)
     condition: Size = 1
     if emitter.alignment == 1:  # The general variant seldom runs, so it is kept short.
         schedule = Schedule(nest.target.gpu.multiprocessors, TILES[-1])
     else:
-        schedule, condition = Offers(nest, at_typical).chosen(may_be_small)
+        schedule, condition = offers.chosen(may_be_small)
     split = schedule.split(problem)
     number, stretch = place_stretch(writer, split, problem.depth)
     is_large, batch, top, left = _place_tile(writer, schedule, problem, number)
 
-    lambdas = Lambdas(emitter, nest, at_typical)
     lambdas.fixed[nest.batch.variable] = batch
-    element = nest.left.dtype if unit is Unit.HALF else DataType.FLOAT
+    element = offers.operands[0].element
     item, kind = dtypes.item_bytes(element), dtypes.memory_type(element)
     used = [tile for tile in (schedule.large, schedule.small) if tile]
     block = schedule.large.rows, schedule.large.columns
     stage = max(tile.depth_bytes for tile in used) // item
-    layouts = []
-    for name, value, outer, multiple in (
-        ("load_left", nest.left, nest.row, block[0]),
-        ("load_right", nest.right, nest.column, block[1]),
-    ):
-        along_depth = runs_along(value, outer, nest.depth, at_typical)
-        access = lambdas.access(value, element, outer, nest.depth, along_depth)
-        lambdas.loader(name, access, (multiple, stage))
-        layouts.append(str(along_depth).lower())
+    for side, access, multiple in zip(("left", "right"), offers.operands, block, strict=True):
+        lambdas.loader(f"load_{side}", access, (multiple, stage))
+    layouts = [str(access.along_depth).lower() for access in offers.operands]
     height, width = lambdas.patch_shape(nest.stores, nest.row, nest.column)
     lambdas.finisher(nest.stores, (nest.row, nest.column), (height, width), block)
 
@@ -96,7 +91,7 @@ def _tiled(
         norm = "Unnormed{}"
         if nest.norm:
             epsilon = dtypes.spell(nest.norm.epsilon, DataType.FLOAT)
-            norm = f"RowNorm<{shape}, {str(nest.norm.centres).lower()}>{{{epsilon}}}"
+            norm = f"RowNorm<{shape}, {multiplier}, {str(nest.norm.centres).lower()}>{{{epsilon}}}"
         return (
             f"multiply_tile<{shape}, {multiplier}, {height}, {width}>(arena, {is_roomy}, {top}, "
             f"{left}, {stretch}, {norm}, load_left, load_right, finish);"

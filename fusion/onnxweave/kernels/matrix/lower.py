@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 from onnx_ir import DataType
 
@@ -78,10 +78,9 @@ class _Lowering:
 
     def factors(self) -> tuple[Value, Value]:
         """Without a norm that the tiled kernel applies by itself."""
-        given: dict[int, Callable[[Index], Value]] = {}
-        if (norm := self._part.norm) is not None:
-            given[norm.result] = partial(Tracer(self._region).element, norm.source)
-        read = Tracer(self._region, given).reader(self._step)
+        step, norm = self._step, self._part.norm
+        step = replace(step, inputs=(norm.source, *step.inputs[1:])) if norm else step
+        read = Tracer(self._region).reader(step)
         return self.operator.factors(read, self._index, self.depth.position)
 
     def stores(self, total: Value) -> tuple[Store, ...]:

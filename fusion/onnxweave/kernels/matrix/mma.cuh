@@ -10,24 +10,38 @@ struct Fragment {
   u32 at[4];
 };
 
-template <typename P>
-INLINE Fragment load_fragment(P panel, u32 outer, u32 k) {
+// The offset from which this thread reads its share of the fragment at (outer, k).
+//
+// An mma takes its operands from consecutive registers. So a fragment that `IsRight` is loaded in
+// another order, which saves moving it.
+template <typename P, bool IsRight>
+INLINE u32 fragment_offset(u32 outer, u32 k) {
+  const u32 lane = threadIdx.x % 32, line = lane % 8, low = lane / 8 % 2, high = lane / 16;
+  const u32 outer_half = outer + (IsRight ? high : low) * 8;
+  const u32 depth_half = k + (IsRight ? low : high) * P::chunk;
+  if (P::along_depth) return P::offset(outer_half + line, depth_half);
+  if (sizeof(typename P::Element) == 2) return P::offset(outer_half, depth_half + line);
+  return P::offset(outer + lane / 4, k + lane % 4);
+}
+
+// The fragment that lies (outer, k) beyond the one at `offset`. See `Panel::beyond`.
+template <bool IsRight, typename P>
+INLINE Fragment load_fragment_beyond(P panel, u32 offset, u32 outer, u32 k) {
   constexpr bool is_tf32 = is_same<typename P::Element, float>;
-  const u32 lane = threadIdx.x % 32, line = lane % 8;
-  const u32 outer_half = outer + lane / 8 % 2 * 8, depth_half = k + lane / 16 * P::chunk;
+  constexpr int second = IsRight ? 2 : 1, third = IsRight ? 1 : 2;
   Fragment f;
   if constexpr (P::along_depth) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3])
-                 : "r"(shared_address(panel.at(outer_half + line, depth_half))) : "memory");
+                 : "=r"(f.at[0]), "=r"(f.at[second]), "=r"(f.at[third]), "=r"(f.at[3])
+                 : "r"(shared_address(panel.beyond(offset, outer, k))) : "memory");
   } else if constexpr (!is_tf32) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3])
-                 : "r"(shared_address(panel.at(outer_half, depth_half + line))) : "memory");
+                 : "=r"(f.at[0]), "=r"(f.at[second]), "=r"(f.at[third]), "=r"(f.at[3])
+                 : "r"(shared_address(panel.beyond(offset, outer, k))) : "memory");
   } else {  // ldmatrix transposes only 16-bit elements.
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      f.at[n] = __float_as_uint(*panel.at(outer + n % 2 * 8 + lane / 4, k + n / 2 * 4 + lane % 4));
+      f.at[n] = __float_as_uint(*panel.beyond(offset, outer + n % 2 * 8, k + n / 2 * 4));
     }
   }
   if constexpr (is_tf32) {
@@ -35,6 +49,11 @@ INLINE Fragment load_fragment(P panel, u32 outer, u32 k) {
     for (u32& bits : f.at) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   }
   return f;
+}
+
+template <bool IsRight = false, typename P>
+INLINE Fragment load_fragment(P panel, u32 outer, u32 k) {
+  return load_fragment_beyond<IsRight>(panel, fragment_offset<P, IsRight>(outer, k), 0, 0);
 }
 
 #define MMA(shape, type)                                                                    \

@@ -8,90 +8,100 @@
 // Both the variance and that difference cancel for a row that lies far from zero. A block that
 // finds one goes through the depth again, and takes the row's mean off each tile that arrives.
 
-template <typename Shape, bool Centres>
+template <typename Shape, typename Core, bool Centres>
 struct RowNorm {
-  // A warp takes 16 rows or columns, and every `turns`-th fragment of their depth.
-  template <int Outer>
-  struct Rota {
-    static constexpr int warps = block_threads / 32, groups = Outer / 16;
-    static constexpr int own = groups > warps ? groups / warps : 1, turns = warps * own / groups;
-    static INLINE u32 turn() { return threadIdx.x / 32 / groups; }
-    static INLINE u32 first(int n) { return (threadIdx.x / 32 % groups + n * warps) * 16; }
+  using T = typename Core::Left::Element;
 
-    template <typename P, typename Take>
-    static INLINE void each(P panel, Take take) {
+  // `Warps` load the same `Count` things, and each takes some. If there are too few, some warps
+  // repeat others' work: a branch around an mma would cost more.
+  template <int Count, int Warps>
+  struct Shared {
+    static constexpr int takers = Count < Warps ? Count : Warps, own = Count / takers;
+    u32 warp;
+    INLINE u32 number(int n) const { return n * takers + warp % takers; }
+    INLINE bool is_first() const { return warp < takers; }
+
+    template <typename Item>
+    INLINE u32 pick(int n, Item item) const {
+      u32 found = item(n * takers);
 #pragma unroll
-      for (u32 done = 0; done < Shape::depth; done += 16 * turns) {
-        if (16 * turns > Shape::depth && 16 * turn() >= Shape::depth) return;
-#pragma unroll
-        for (int n = 0; n < own; ++n) take(n, load_fragment(panel, first(n), done + 16 * turn()));
+      for (int other = 1; other < takers; ++other) {
+        // From a conditional, the compiler would make an index into local memory.
+        asm("{ .reg .pred p; setp.eq.u32 p, %2, %3; selp.b32 %0, %1, %0, p; }"
+            : "+r"(found) : "r"(item(n * takers + other)), "r"(warp % takers), "r"(other));
       }
+      return found;
     }
   };
-  using Rows = Rota<Shape::rows>;
-  using Columns = Rota<Shape::columns>;
+  using Eights = Shared<2 * Core::high, Core::across>;  // Of rows.
+  using Sixteens = Shared<Core::wide, Core::down>;      // Of columns.
 
   // It lies behind the results.
   struct Memory {
-    float2 row_parts[Rows::turns][Shape::rows];  // The sum, and that of the squares.
+    float2 row_parts[Shape::slices][Shape::rows];  // The sum, and that of the squares.
     float2 rows[Shape::rows];                    // The mean, and the inverse deviation.
-    float column_parts[Columns::turns][Shape::columns], columns[Shape::columns];
+    float column_parts[Shape::slices][Shape::columns], columns[Shape::columns];
   };
   static_assert(sizeof(Memory) <= 6 << 10);
 
   float epsilon;
   bool is_repeat = false;
   float shift = 0;  // Of the row `threadIdx.x % Shape::rows`.
-  float squares[Rows::own][2][2] = {}, sums[Rows::own][2][2] = {};
-  float column_sums[Columns::own][2][2] = {};
+  float squares[Eights::own][2] = {}, sums[Eights::own][2] = {};
+  float column_sums[Sixteens::own][2][2] = {};
+  Eights eights{kept(threadIdx.x / 32 % Core::across)};
+  Sixteens sixteens{kept(threadIdx.x / 32 / Core::across % Core::down)};
 
   // Halved, so that no difference overflows.
   INLINE float scale() const { return fabsf(shift) > 1 ? 0.5f : 1; }
 
-  template <typename Left, typename Right>
-  INLINE void observe(Left left, Right right, Index remaining) {
-    using T = typename Left::Element;
-    constexpr u32 ones = is_same<T, f16> ? 0x3c003c00 : 0x3f803f80;
-    if (Centres && is_repeat) {
-      const u32 end = min(remaining, Index(Shape::depth));
+  INLINE void prepare(typename Core::Left left, Index remaining) const {
+    if (!Centres || !is_repeat) return;
+    const u32 end = min(remaining, Index(Shape::depth));
 #pragma unroll 1
-      for (u32 k = threadIdx.x / Shape::rows; k < end; k += block_threads / Shape::rows) {
-        T* x = left.at(threadIdx.x % Shape::rows, k);
-        *x = T((float(*x) - shift) * scale());
-      }
-      __syncthreads();
+    for (u32 k = threadIdx.x / Shape::rows; k < end; k += block_threads / Shape::rows) {
+      T* x = left.at(threadIdx.x % Shape::rows, k);
+      *x = T((float(*x) - shift) * scale());
     }
-    Rows::each(left, [&](int n, Fragment x) LAMBDA {
+    __syncthreads();
+  }
+
+  INLINE void observe(const Fragment* a, const Fragment* b) {
+    constexpr u32 ones = is_same<T, f16> ? 0x3c003c00 : 0x3f803f80;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Fragment eight{{x.at[half], ones, x.at[half + 2], ones}};
-        mma<T, 1>(squares[n][half], sums[n][half], eight, eight);
-      }
-    });
-    if constexpr (Centres) {
-      Columns::each(right, [&](int n, Fragment w) LAMBDA {
-        mma<T, 1>(column_sums[n][0], column_sums[n][1], w, {{ones, ones, ones, ones}});
-      });
+    for (int n = 0; n < Eights::own; ++n) {
+      const auto half = [&](int k) LAMBDA {
+        return eights.pick(n, [&](int i) LAMBDA { return a[i / 2].at[i % 2 + 2 * k]; });
+      };
+      const Fragment x{{half(0), ones, half(1), ones}};
+      mma<T, 1>(squares[n], sums[n], x, x);
+    }
+#pragma unroll
+    for (int n = 0; n < Sixteens::own * Centres; ++n) {
+      Fragment w;
+#pragma unroll
+      for (int r = 0; r < 4; ++r) w.at[r] = sixteens.pick(n, [&](int j) LAMBDA { return b[j].at[r]; });
+      mma<T, 1>(column_sums[n][0], column_sums[n][1], w, {{ones, ones, ones, ones}});
     }
   }
 
-  template <typename T>
   INLINE bool must_repeat(char* arena, Index depth) {
     Memory& memory = *reinterpret_cast<Memory*>(arena + Shape::Results::bytes);
     const u32 line = threadIdx.x % 32 / 4, place = threadIdx.x % 4, row = threadIdx.x % Shape::rows;
     __syncthreads();
 #pragma unroll
-    for (int n = 0; n < 2 * Rows::own; ++n) {
-      const float *sum = sums[n / 2][n % 2], *square = squares[n / 2][n % 2];
-      if (place == line / 2) {
-        memory.row_parts[Rows::turn()][Rows::first(n / 2) + n % 2 * 8 + line] =
-            line % 2 ? float2{sum[1], square[1]} : float2{sum[0], square[0]};
+    for (int n = 0; n < Eights::own; ++n) {
+      if (eights.is_first() && place == line / 2) {
+        memory.row_parts[Core::slice()][Core::top() + 8 * eights.number(n) + line] =
+            line % 2 ? float2{sums[n][1], squares[n][1]} : float2{sums[n][0], squares[n][0]};
       }
     }
 #pragma unroll
-    for (int n = 0; n < 2 * Columns::own * Centres; ++n) {
-      const u32 column = Columns::first(n / 2) + n % 2 * 8 + line;
-      if (place == 0) memory.column_parts[Columns::turn()][column] = column_sums[n / 2][n % 2][0];
+    for (int n = 0; n < 2 * Sixteens::own * Centres; ++n) {
+      const u32 column = Core::first_column() + 16 * sixteens.number(n / 2) + n % 2 * 8 + line;
+      if (sixteens.is_first() && place == 0) {
+        memory.column_parts[Core::slice()][column] = column_sums[n / 2][n % 2][0];
+      }
     }
     __syncthreads();
     float sum = 0, square = 0;

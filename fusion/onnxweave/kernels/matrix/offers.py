@@ -5,15 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from onnx_ir import DataType
+
 from onnxweave import sizes
+from onnxweave.cost.work import Unit
 from onnxweave.kernels.matrix import ranking
+from onnxweave.kernels.matrix.lambdas import Lambdas, runs_along
 from onnxweave.kernels.matrix.nests import ProductNest
+from onnxweave.kernels.matrix.scheduled import code_of
 from onnxweave.kernels.matrix.tiles import Problem, Schedule
+from onnxweave.kernels.matrix.work import Code
 from onnxweave.sizes import Size
 
 _SMALL = 128 * 64  # With more results for each multiprocessor, large tiles fill the GPU.
 _TINY = 64 * 32
 _DOUBLINGS = 6
+_LOADING = 8  # Instructions for an access, as far as can be said before its code is written.
 
 
 class Offers:
@@ -22,11 +29,28 @@ class Offers:
     The second has no large tile to hold registers for, and may split its sums.
     """
 
-    def __init__(self, nest: ProductNest, at_typical: Callable[[Size], int]) -> None:
+    def __init__(
+        self, nest: ProductNest, lambdas: Lambdas, at_typical: Callable[[Size], int]
+    ) -> None:
+        """It writes none of the `lambdas`."""
         self._setting, self._problem = nest.setting, nest.problem
         self.typical = self._problem.map_sizes(at_typical)
         self.unit, self.gpu = nest.target.unit(nest.left.dtype), nest.target.gpu
-        self.around = ranking.Around(nest.target.others, nest.products, nest.is_alone, nest.norm)
+        element, depth = nest.left.dtype if self.unit is Unit.HALF else DataType.FLOAT, nest.depth
+        self.operands = [
+            lambdas.access(
+                value, element, outer, depth, runs_along(value, outer, depth, at_typical)
+            )
+            for value, outer in ((nest.left, nest.row), (nest.right, nest.column))
+        ]
+        left, right = (_LOADING // (one.width if one.is_copy else 1) for one in self.operands)
+        is_async = nest.target.has_mma and all(one.is_copy for one in self.operands)
+        known = code_of(nest, lambdas, at_typical)
+        code = Code(0, 0, left, right, _LOADING, is_async, norm=nest.norm)
+        code = replace(
+            code, lead_trips=at_typical(known.lead_trips), has_residual=known.has_residual
+        )
+        self.around = ranking.Around(nest.target.others, nest.products, nest.is_alone, code)
         self._is_single = self._problem.is_fixed or self._is_small(self.typical)
 
     def for_tuning(self) -> Iterator[Schedule]:

@@ -103,12 +103,27 @@ struct Panel {
 
   char* start;
 
-  INLINE T* at(u32 outer, u32 k) const {
+  static INLINE u32 offset(u32 outer, u32 k) {
     const u32 line = AlongDepth ? outer : k, place = AlongDepth ? k : outer;
     const u32 number = (line * (length / chunk) + place / chunk) ^ (line / period * Step % 8);
-    return reinterpret_cast<T*>(start + number * 16) + place % chunk;
+    return number * 16 + place % chunk * sizeof(T);
+  }
+
+  INLINE T* at(u32 outer, u32 k) const { return reinterpret_cast<T*>(start + offset(outer, k)); }
+
+  // For constants that have no bit in common with the indices of `from`. The permutation is linear
+  // in those bits, so one register serves all of a thread's places.
+  INLINE T* beyond(u32 from, u32 outer, u32 k) const {
+    const u32 further = offset(outer, k);
+    return reinterpret_cast<T*>(start + (from ^ further & 0x70) + (further & ~0x70));
   }
 };
+
+// Else the compiler saves the register, and derives it from the thread's index in each step.
+INLINE u32 kept(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 // Fills a panel. Between `begin` and `end` the data is on its way, by cp.async or in registers.
 template <typename P, typename Loader>
@@ -119,32 +134,33 @@ struct Transfer {
 
   Pack<typename P::Element, width> held[share];
 
+  // A thread keeps its place in the line, so that what depends on the place is computed once.
+  static_assert(block_threads % across == 0);
+  static constexpr int outer_step = P::along_depth ? block_threads / across : 0;
+  static constexpr int depth_step = P::along_depth ? 0 : block_threads / across;
+  const u32 line = kept(threadIdx.x / across), number = kept(threadIdx.x % across);
+  const u32 outer = P::along_depth ? line : number * width, k = P::along_depth ? number * width : line;
+  const u32 offset = kept(P::offset(outer, k));
+
   INLINE void begin(P panel, const Loader& loader, Index first_outer, Index first_k) {
-    each([&](int n, u32 outer, u32 k) LAMBDA {
-      const auto item = loader(first_outer + outer, first_k + k);
-      if constexpr (VectorOf<Loader>::is_async) copy_async(panel.at(outer, k), item);
+    __builtin_assume(number < across && line < block_threads / across);
+    if (vectors < block_threads && threadIdx.x >= vectors) return;
+#pragma unroll
+    for (int n = 0; n < share; ++n) {
+      const auto item = loader(first_outer + outer + n * outer_step, first_k + k + n * depth_step);
+      if constexpr (VectorOf<Loader>::is_async) copy_async(target(panel, n), item);
       else held[n] = fetch(item);
-    });
+    }
   }
 
   INLINE void end(P panel) const {
-    if constexpr (!VectorOf<Loader>::is_async) {
-      each([&](int n, u32 outer, u32 k) LAMBDA { put(panel.at(outer, k), held[n]); });
-    }
+    if (VectorOf<Loader>::is_async || (vectors < block_threads && threadIdx.x >= vectors)) return;
+#pragma unroll
+    for (int n = 0; n < share; ++n) put(target(panel, n), held[n]);
   }
 
-  // A thread keeps its place in the line, so that what depends on the place is computed once.
-  template <typename Visit>
-  static INLINE void each(Visit visit) {
-    static_assert(block_threads % across == 0);
-    if (vectors < block_threads && threadIdx.x >= vectors) return;
-    const u32 place = threadIdx.x % across * width;
-#pragma unroll
-    for (int n = 0; n < share; ++n) {
-      const u32 line = threadIdx.x / across + n * (block_threads / across);
-      if constexpr (P::along_depth) visit(n, line, place);
-      else visit(n, place, line);
-    }
+  INLINE auto* target(P panel, int n) const {
+    return panel.beyond(offset, n * outer_step, n * depth_step);
   }
 };
 

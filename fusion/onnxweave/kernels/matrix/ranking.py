@@ -16,7 +16,6 @@ from onnxweave.kernels.matrix.split import Split, fillings
 from onnxweave.kernels.matrix.tiles import (
     THIN,
     TILES,
-    Norm,
     Problem,
     Schedule,
     Streams,
@@ -37,7 +36,7 @@ _LATENCY_MARGIN = 1.3
 _COMPARED = 6  # The candidates that are also timed on the other targets.
 _ROOM_BESIDE_OTHERS = 80 << 10  # Then an A100 still holds two blocks.
 _MOST_SMALL_SUMS = 32  # Of a thread, in the small tile of a pair.
-_MOST_SCALAR_SUMS = 64  # Of a thread that also holds its operands as floats.
+_MOST_CROWDED_SUMS = 64  # Of a thread that also holds floats to multiply, or a norm's sums.
 _SECTOR_BYTES = 32
 _LINE_BYTES = 128
 _THIN_COLUMNS = (128, 64, 32, 16, 8, 4, 2, 1)
@@ -54,7 +53,7 @@ class Around(NamedTuple):
     others: tuple[Target, ...] = ()  # They change the order of the candidates, and no more.
     products: int = 1  # In its launch. They are taken to be alike.
     is_alone: bool = True
-    norm: Norm | None = None
+    code: Code = Code(0, 0)  # Its bytes are those of the plain product.
 
 
 _ALONE = Around()
@@ -71,12 +70,13 @@ def candidates(
     targets, depth = (gpu, *around.others), evaluate(problem.depth, {})
     room = min(target.chip.block_shared_bytes for target in targets)
     room = room if around.is_alone else min(room, _ROOM_BESIDE_OTHERS)
-    tiles = [tile for tile in TILES if unit is not Unit.FP32 or tile.sums <= _MOST_SCALAR_SUMS]
+    is_crowded = unit is Unit.FP32 or around.code.norm
+    tiles = [tile for tile in TILES if not is_crowded or tile.sums <= _MOST_CROWDED_SUMS]
     found = [*_pairs(problem, tiles, unit, gpu, is_fixed)]
     for tile in tiles if is_fixed else ():
         order = best_order(problem, tile, gpu.multiprocessors, is_fixed=True)
         found.append(whole := Schedule(gpu.multiprocessors, tile, order=order))
-        if tile.may_split and not around.norm:
+        if tile.may_split and not around.code.norm:
             count, places = evaluate(whole.split(problem).tiles, {}), gpu.multiprocessors
             found += (
                 replace(whole, filled=n) for n in fillings(count, depth, places // around.products)
@@ -129,11 +129,16 @@ def _pairs(
         yield from (pair for pair in pairs if last_wave(pair) <= _LATENCY_MARGIN * least)
 
 
+def plain_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, code: Code) -> Work:
+    plain = Code.plain(problem, unit.item_bytes)
+    code = replace(code, bytes=plain.bytes, weights=plain.weights)
+    return tiled_work(schedule, problem, unit, gpu, code)
+
+
 def duration(
     schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, around: Around = _ALONE
 ) -> float:
-    code = replace(Code.plain(problem, unit.item_bytes), norm=around.norm)
-    work = tiled_work(schedule, problem, unit, gpu, code)
+    work = plain_work(schedule, problem, unit, gpu, around.code)
     return launch_time([work] * around.products, gpu).microseconds
 
 

@@ -35,7 +35,8 @@ struct Stretch {
   // of the tile gets true, and then finds the sums of the whole depth there.
   template <int Count, int Slices>
   INLINE bool join(float* sums) const {
-    constexpr int width = Count % 4 ? 1 : 4, batch = 8;
+    constexpr int width = Count % 4 ? 1 : 4, round = block_threads * width;
+    constexpr int own = (Count + round - 1) / round, batch = (8 + own - 1) / own;
     using Floats = Pack<float, width>;
     using Bits = typename Word<sizeof(Floats)>::type;
     const auto add = [](Floats& total, Floats more) LAMBDA {
@@ -45,7 +46,7 @@ struct Stretch {
     if (parts == 1) return true;
     float* const shares = scratch + (blockIdx.x - part) * Count;
 #pragma unroll 1
-    for (u32 at = threadIdx.x * width; at < Count; at += block_threads * width) {
+    for (u32 at = threadIdx.x * width; at < Count; at += round) {
       Floats total = get<width>(sums + at);
 #pragma unroll
       for (int slice = 1; slice < Slices; ++slice) {
@@ -55,25 +56,29 @@ struct Stretch {
       store(shares + part * Count + at, total);
     }
     if (!is_last_to_finish(counter, parts)) return false;
+    const u32 at = threadIdx.x * width;
+    const auto is_inside = [&](int n) LAMBDA { return Count % round == 0 || at + n * round < Count; };
+    Floats totals[own] = {};
 #pragma unroll 1
-    for (u32 at = threadIdx.x * width; at < Count; at += block_threads * width) {
-      Floats total{};
-#pragma unroll 1
-      for (u32 done = 0; done < parts; done += batch) {
-        Bits words[batch] = {};
+    for (u32 done = 0; done < parts; done += batch) {
+      Bits words[batch * own] = {};
 #pragma unroll
-        for (int n = 0; n < batch; ++n) {
-          const auto* share = reinterpret_cast<const Bits*>(shares + (done + n) * Count + at);
-          if (done + n < parts) words[n] = __ldcg(share);
-        }
-#pragma unroll
-        for (const Bits& word : words) {
-          Floats share;
-          memcpy(&share, &word, sizeof share);
-          add(total, share);
+      for (int n = 0; n < batch * own; ++n) {
+        const float* share = shares + (done + n / own) * Count + n % own * round + at;
+        if (done + n / own < parts && is_inside(n % own)) {
+          words[n] = __ldcg(reinterpret_cast<const Bits*>(share));
         }
       }
-      put(sums + at, total);
+#pragma unroll
+      for (int n = 0; n < batch * own; ++n) {
+        Floats share;
+        memcpy(&share, words + n, sizeof share);
+        add(totals[n % own], share);
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < own; ++n) {
+      if (is_inside(n)) put(sums + n * round + at, totals[n]);
     }
     __syncthreads();
     return true;

@@ -23,6 +23,7 @@ _STEP_INSTRUCTIONS = 24  # Of a thread, for the copies and the barrier of one st
 # cuBLAS's kernels take over a microsecond longer than a plain one however little they do. So our
 # tiled kernels wait this often to fetch their code, fill their pipeline and drain their results.
 FIXED_TRIPS = 6
+_WARP_TILES = {16: (32, 16), 32: (32, 32), 64: (64, 32), 128: (64, 64)}  # By a thread's sums.
 _NORM_INSTRUCTIONS = 3  # For one result.
 DRAIN_INSTRUCTIONS = 4  # For one result, on its way through shared memory.
 
@@ -64,13 +65,8 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
     def needs(tile: Tile) -> tuple[Size, Size, Size]:
         """One block's operations, and its bytes from L2 and through shared memory."""
         depth, edge = steps(tile) * (tile.depth_bytes // item), tile.rows + tile.columns
-        reads, multiplied = _shared_reads(unit, tile), tile.area
-        if (
-            code.norm
-        ):  # A row's sums take the place of 16 further columns, and a column's of 8 rows.
-            reads += tile.rows + code.norm.centres * tile.columns
-            multiplied += 16 * tile.rows + code.norm.centres * 8 * tile.columns
-        loading = tile.rows * code.left + tile.columns * code.right
+        reads, (further, picking) = _shared_reads(unit, tile), _norm_work(tile, code.norm)
+        loading = tile.rows * code.left + tile.columns * code.right + picking
         loading += reads // 4 if unit is Unit.FP32 else 0
         finish = code.finish + _NORM_INSTRUCTIONS * bool(code.norm)
         finishing = tile.area * (finish + DRAIN_INSTRUCTIONS * (tile.slices + 2 * is_split))
@@ -78,7 +74,7 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
         # Threads of a warp that multiply floats read the same vectors, which halves the cycles.
         shared = depth * item * (edge + (reads // 2 if unit is Unit.FP32 else reads))
         return (
-            depth * (2 * multiplied + slot * loading) + slot * (stepping + finishing),
+            depth * (2 * (tile.area + further) + slot * loading) + slot * (stepping + finishing),
             (length * edge + tile.area * (1 + code.has_residual)) * item + is_split * 8 * tile.area,
             shared + 8 * tile.area * tile.slices * (1 + is_split),
         )
@@ -103,7 +99,7 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
         problem.operations,
         round_trips=select(has_large, trips(large), trips(small)),
         traffic=traffic,
-        registers=(2 if unit is Unit.FP32 else 1) * large.sums + 48 + 16 * bool(code.norm),
+        registers=(2 if unit is Unit.FP32 else 1) * large.sums + 48 + 24 * bool(code.norm),
         shared_bytes=schedule.shared_bytes,
         weights=code.weights,
         lead_trips=select(has_large, lead(large), lead(small)),
@@ -163,7 +159,17 @@ def issue_slot(unit: Unit, gpu: Target) -> int:
 
 def _shared_reads(unit: Unit, tile: Tile) -> int:
     """Elements for each step of the depth: the fewer, the more sums a thread or a warp has."""
-    high, wide = {16: (32, 16), 32: (32, 32), 64: (64, 32), 128: (64, 64)}[tile.sums]
+    high, wide = _WARP_TILES[tile.sums]
     if unit is Unit.FP32:
         high, wide = {16: (4, 4), 32: (8, 4), 64: (8, 8)}[tile.sums]
     return tile.area // high + tile.area // wide
+
+
+def _norm_work(tile: Tile, norm: Norm | None) -> tuple[int, int]:
+    """For each step of the depth: the further products, and the instructions that feed them."""
+    if norm is None:
+        return 0, 0
+    high, wide = _WARP_TILES[tile.sums]
+    down, across = tile.rows // high, tile.columns // wide
+    mmas = down * max(high // 8, across) + norm.centres * across * max(wide // 16, down)
+    return 16 * 8 * mmas, 2 * 10 * mmas  # The SASS has ten selections and moves for each.
