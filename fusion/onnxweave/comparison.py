@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from onnx.helper import get_attribute_value
 
 from onnxweave.cuda.driver import again_without_a_failing_gpu
 from onnxweave.errors import Unsupported
 from onnxweave.measure.bench import Bench
 from onnxweave.measure.measurer import Measurer
+from onnxweave.model import protos
 from onnxweave.model.input_shapes import Inputs, resolve_inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
@@ -21,6 +23,8 @@ from onnxweave.options import Options
 from onnxweave.precision.convert import Conversion, convert
 from onnxweave.precision.findings import Findings
 from onnxweave.progress import OnProgress, Stages
+from onnxweave.runtime.decode import has_tf32
+from onnxweave.runtime.format import DOMAIN
 from onnxweave.verification.interface import check_interface, frozen_shapes
 from onnxweave.verification.place import device, device_name, gpu_notes
 from onnxweave.verification.records import Verification
@@ -31,8 +35,12 @@ from onnxweave.verification.whole import Original, summarise, without_groups
 def verify(
     original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
 ) -> Verification:
-    """Compares two models: `fused` with its kernels, and on stock ORT. Look at `passed`."""
-    chosen, stage = Options.from_keywords(options), Stages(("load", "verify"), progress)
+    """Compares two models: `fused` with its kernels, and on stock ORT. Look at `passed`.
+
+    `tf32` is for a model of format 1 whose kernels round to TF32 in every session.
+    """
+    chosen = Options.from_keywords({"tf32": False, **options})
+    stage = Stages(("load", "verify"), progress)
     with temporary_workspace() as workspace:
         with stage("load"):
             first, second, inputs = _pair(original, fused, chosen, workspace)
@@ -40,8 +48,10 @@ def verify(
             conversion = _repeated(first, second, inputs, chosen, workspace)
             first = conversion.model if conversion else first
             reference = _runnable(Original(first, inputs, workspace, second))
+            both = _has_tf32(second)
             checks = [
-                *reference.check_kernels(second, device(), chosen.tf32),
+                *reference.check_kernels(second, device(), always_tf32=chosen.tf32 and not both),
+                *(reference.check_tf32(second, device()) if both else ()),
                 *reference.check_fallback(second),
             ]
             notes = [*gpu_notes(), *reference.notes]
@@ -56,9 +66,9 @@ def verify(
 def bench(
     original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
 ) -> Bench:
-    """Times both models on the GPU. `tf32` is the provider's option here, and on by default."""
+    """Times both models on the GPU. `tf32` is the provider's option here."""
     chosen, stage = (
-        Options.from_keywords({"tf32": True, **options}),
+        Options.from_keywords(options),
         Stages(("load", "bench"), progress),
     )
     with temporary_workspace() as workspace, Measurer(chosen, workspace) as measurer:
@@ -80,6 +90,11 @@ def _pair(
     inputs = resolve_inputs(normalise(first, workspace).graph, options)
     inputs.check_verifiable()
     return first, second, inputs
+
+
+def _has_tf32(model: onnx.ModelProto) -> bool:
+    calls = (node for node in protos.all_nodes(model) if node.domain == DOMAIN)
+    return any(has_tf32({a.name: get_attribute_value(a) for a in c.attribute}) for c in calls)
 
 
 def _repeated(

@@ -37,7 +37,7 @@ class Options:
     arch: Sequence[str] = ()
     strategy: str = "auto"
     matmul: str = "auto"
-    tf32: bool = False
+    tf32: bool = True  # Whether our kernels have a TF32 form, for sessions that allow it.
     tune_seconds: float = 120
     tuning_db: str | os.PathLike[str] | None = None
     preemptible: bool = False

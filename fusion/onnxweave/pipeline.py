@@ -41,10 +41,10 @@ from onnxweave.report.result import Result
 from onnxweave.report.schema import Report
 from onnxweave.tuning import Database
 from onnxweave.verification.effort import affordable
-from onnxweave.verification.groups import GroupChecks, check_groups, rounds_to_tf32
+from onnxweave.verification.groups import GroupChecks, check_groups
 from onnxweave.verification.interface import check_interface
 from onnxweave.verification.place import device, device_name, gpu_notes
-from onnxweave.verification.records import failure
+from onnxweave.verification.records import Comparison, failure
 from onnxweave.verification.whole import Original, summarise
 
 _PLANNING = ("load", "convert", "prepare", "plan")
@@ -95,17 +95,7 @@ def optimize(
             check_outputs(model, target, others=others)
             loaded = load(Path(model), workspace)
         job = _job(loaded.proto, chosen, workspace, stage, measurer)
-        done, original = _settle(job), job.original
-        with stage("verify"):
-            fused = inject(done.prepared.proto, done.calls, done.plan.facts)
-            check_interface(loaded.proto, fused)
-            checks = [
-                *original.check_kernels(fused, device(), rounds_to_tf32(done.calls)),
-                *original.check_fallback(fused),
-            ]
-            job.dump.checks("verify model", checks)
-            if failed := [check for check in checks if not check["passed"]]:
-                raise Error(f"the fused model failed its check: {failure(failed[0])}")
+        (done, fused, checks), original = _verified(job), job.original
         timing = measurer.judge(original.model, fused, original.samples, stage, loaded.proto)
         errors = None
         if job.conversion and done.is_converted and not timing.keeps_original:
@@ -143,6 +133,27 @@ def planned(model: FilePath, options: Options, stage: Stages | None = None) -> I
 
 def _stages(names: Sequence[str], options: Options, progress: OnProgress) -> Stages:
     return Stages([name for name in names if options.precision or name != "convert"], progress)
+
+
+def _verified(job: _Job) -> tuple[Result, onnx.ModelProto, list[Comparison]]:
+    """If only TF32 is too coarse for the model as a whole, our kernels do without it."""
+    done, original = _settle(job), job.original
+    with job.stage("verify"):
+        fused = inject(done.prepared.proto, done.calls, done.plan.facts)
+        check_interface(original.model, fused)
+        has_tf32 = any(call.plan.has_tf32 for call in done.calls)
+        checks = [
+            *original.check_kernels(fused, device()),
+            *original.check_fallback(fused),
+            *(original.check_tf32(fused, device()) if has_tf32 else ()),
+        ]
+        job.dump.checks("verify model", checks)
+    if not (failed := [check for check in checks if not check["passed"]]):
+        return done, fused, checks
+    if not failed[0]["tf32"]:
+        raise Error(f"the fused model failed its check: {failure(failed[0])}")
+    original.notes.append(f"our kernels never round to TF32, because {failure(failed[0])}")
+    return _verified(replace(job, policy=replace(job.policy, tf32=False)))
 
 
 def _settle(job: _Job) -> Result:

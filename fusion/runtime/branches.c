@@ -28,11 +28,6 @@ static bool fits_buffers(const Launch* launch, const Frame* frame) {
       all |= frame->buffers[argument->index].address;
     }
   }
-  const Buffer *inputs = frame->buffers, *outputs = inputs + plan->inputs.count;
-  for (size_t i = 0; i < launch->shares.count; ++i) {
-    const Share* share = &launch->shares.items[i];
-    if (!is_one_tensor(&inputs[share->input], &outputs[share->output])) return false;
-  }
   return (all & (launch->alignment - 1)) == 0;
 }
 

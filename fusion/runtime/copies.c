@@ -41,9 +41,13 @@ static size_t buffer_count(const Frame* frame) {
   return first_scratch(frame->values.plan) + frame->branch->scratch_bytes.count;
 }
 
+static bool is_one_tensor(const Buffer* a, const Buffer* b) {
+  return a->data && a->data == b->data && a->bytes == b->bytes;
+}
+
 const Buffer* owner_of(const Frame* frame, const Buffer* buffer) {
   const Buffer* owner = frame->buffers;
-  while (owner < buffer && !(buffer->data && is_one_tensor(owner, buffer))) ++owner;
+  while (owner < buffer && !is_one_tensor(owner, buffer)) ++owner;
   return owner;
 }
 

@@ -39,10 +39,6 @@ typedef struct {
   int64_t* shape;  // Of the tensor being made.
 } Frame;
 
-static inline bool is_one_tensor(const Buffer* a, const Buffer* b) {
-  return a->data == b->data && a->bytes == b->bytes;
-}
-
 // Device memory from the CUDA provider's arena, for work on the run's stream.
 static inline bool frame_allocate(const Frame* frame, size_t bytes, CUdeviceptr* address,
                                   Error* error) {

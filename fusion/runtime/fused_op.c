@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "attributes.h"
 #include "branches.h"
@@ -24,6 +25,7 @@ struct FusedOp {
   const OrtMemoryInfo* device_memory;
   Operators operators;
   Counters counters;
+  bool uses_tf32_on_host;
 
   // A session stays on one device, so these are set once.
   pthread_mutex_t load_lock;
@@ -118,6 +120,8 @@ static bool apply_settings(FusedOp* op, const OrtKernelInfo* info, Error* error)
   const char* path = ort.GetKeyValue(settings, "onnxweave.driver");
   const char* flag = ort.GetKeyValue(settings, "onnxweave.flag");
   if (flag && op->plan.has_preemptibles) op->flag = strtoull(flag, NULL, 10);
+  const char* tf32 = ort.GetKeyValue(settings, "onnxweave.use_tf32");
+  op->uses_tf32_on_host = tf32 && strcmp(tf32, "1") == 0;
   bool ok = driver_open(&op->driver, path && *path ? path : NULL, error);
   ort.ReleaseKeyValuePairs(settings);
   return ok;
@@ -231,10 +235,10 @@ static bool run_between_copies(FusedOp* op, Frame* frame, Error* error) {
   return ok;
 }
 
-// The answer is the resource itself. The CPU provider has no such option.
-static bool allows_tf32(const Frame* frame) {
+// The answer is the resource itself. The CPU provider has no such option, so a setting stands in.
+static bool allows_tf32(const FusedOp* op, const Frame* frame) {
   void* answer = NULL;
-  if (frame->is_on_host) return true;
+  if (frame->is_on_host) return op->uses_tf32_on_host;
   ort_ignore(ort.KernelContext_GetResource(frame->context, ORT_CUDA_RESOURCE_VERSION,
                                            ORT_CUDA_USE_TF32, &answer));
   return answer != NULL;
@@ -257,7 +261,7 @@ static bool run_in_frame(FusedOp* op, OrtKernelContext* context, Frame* frame, E
   frame->stream = stream;
   frame->device_memory = op->device_memory;
   frame->is_on_host = !on_cuda;
-  frame->allows_tf32 = op->plan.needs_tf32 && allows_tf32(frame);
+  frame->allows_tf32 = op->plan.needs_tf32 && allows_tf32(op, frame);
   // On the CPU provider, all sessions share a real GPU's default stream.
   frame->preemption = (Preemption){.flag = op->flag, .may_wait = on_cuda || op->driver.is_emulator};
   if (!bind_tensors(frame, error) || !choose(op, frame, error) ||

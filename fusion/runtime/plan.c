@@ -122,13 +122,6 @@ static Argument read_argument(Reader* reader) {
   return (Argument){kind, read_below(reader, count, fault)};
 }
 
-static Share read_share(Reader* reader) {
-  const char* fault = "its plan shares a buffer that it does not have";
-  Share share = {.input = read_below(reader, reader->plan->inputs.count, fault)};
-  share.output = read_below(reader, reader->plan->outputs.count, fault);
-  return share;
-}
-
 static const Preemptible* read_preemptible(Reader* reader) {
   Plan* plan = reader->plan;
   Preemptible* form = allocate(reader, &(size_t){1}, sizeof *form);
@@ -161,7 +154,6 @@ static Launch read_launch(Reader* reader) {
   uint32_t flags = read_below(reader, ALL_FLAGS + 1, "its plan has an unknown flag");
   plan->needs_tf32 |= launch.needs_tf32 = flags & NEEDS_TF32;
   launch.starts_early = flags & STARTS_EARLY;
-  READ_LIST(reader, launch.shares, read_share);
   if (read_below(reader, 2, WRONG_COUNT)) launch.preemptible = read_preemptible(reader);
   return launch;
 }

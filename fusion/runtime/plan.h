@@ -76,11 +76,6 @@ typedef struct {
   ArgumentList arguments;
 } Preemptible;
 
-// An input and an output that must be one buffer.
-typedef struct {
-  uint32_t input, output;
-} Share;
-
 typedef struct {
   const char* entry;
   size_t number;  // Among all the kernels of the plan.
@@ -90,7 +85,6 @@ typedef struct {
   ArgumentList arguments;
   int capability;
   bool needs_tf32, starts_early;
-  LIST(Share) shares;
   const Preemptible* preemptible;  // Or NULL.
 } Launch;
 

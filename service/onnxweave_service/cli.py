@@ -92,7 +92,9 @@ def submit(
     precision: Annotated[
         str | None, typer.Option(metavar="fp16", help="Convert an fp32 model.")
     ] = None,
-    tf32: Annotated[bool, typer.Option("--tf32", help="Allow TF32 in matrix kernels.")] = False,
+    tf32: Annotated[
+        bool, typer.Option(help="Our matrix kernels use TF32 if the session does.")
+    ] = True,
     tune_seconds: Annotated[
         float | None, typer.Option(metavar="N", help="With a GPU: how long to search.")
     ] = None,

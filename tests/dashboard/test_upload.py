@@ -64,7 +64,7 @@ def test_a_dropped_model_is_sent_with_the_options_as_people_type_them(page, quic
         "strategy": "partition",
         "static": True,
         "preemptible": True,
-        "tf32": True,
+        "tf32": False,
         "precision": "fp16",
         "tune_seconds": 2.5,
     }

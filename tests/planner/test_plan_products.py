@@ -42,20 +42,6 @@ def test_the_report_says_what_own_would_add(tmp_path):
     assert "--matmul own" in auto["matmul"]["advice"] and "GPU" in auto["matmul"]["advice"]
 
 
-@pytest.mark.parametrize("tf32", [False, True])
-def test_fp32_is_exact_unless_tf32_is_asked_for(tf32, tmp_path):
-    fused = fuse(dense(), tmp_path, dims={"M": 24}, static=True, matmul="own", tf32=tf32)
-    assert fused.report["matmul"]["tf32"] == ("tf32.tf32" in fused.code()[0]) == tf32
-    assert (fused.report["verification"]["max_relative_error"] > 1e-5) == tf32
-    fallback = [c for c in fused.report["verification"]["checks"] if c["subject"] == "fallback"]
-    assert {check["tolerance"] for check in fallback} == {2e-4}
-
-
-def test_a_thin_product_never_rounds_to_tf32(tmp_path):
-    report = onnxweave.analyze(save(dense(), tmp_path), dims={"M": 2}, static=True, tf32=True)
-    assert report["matmul"]["own"] == 1 and not report["matmul"]["tf32"]
-
-
 def test_auto_leaves_a_long_cache_to_the_libraries(tmp_path):
     assert planned(DECODE, tmp_path, dims={"L": 16})[0] == [{"s", "p", "y"}]
     assert {"s", "p", "y"} not in planned(DECODE, tmp_path, dims={"L": 4096})[0]

@@ -66,7 +66,7 @@ def test_an_option_is_advised_only_where_it_helps(tmp_path):
     path = save(parse(text, w=normal(1024, 1024)), tmp_path)
     auto, own, tf32 = (
         onnxweave.analyze(path, **options)["latency"]
-        for options in ({}, {"matmul": "own"}, {"matmul": "own", "tf32": True})
+        for options in ({}, {"matmul": "own", "tf32": False}, {"matmul": "own"})
     )
     assert "slower" in own["verdict"] and not auto["remaining"][0]["advice"]
     assert "--tf32" in own["remaining"][0]["advice"] and tf32["after_us"] < own["after_us"]

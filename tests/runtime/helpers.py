@@ -119,28 +119,18 @@ def tally_plan(entry="tally"):
 
 
 def cache_plan():
-    """out0 = in0 with 7 at the front. out1 is 1 if in0 had to be copied."""
-    flag = Pointer("output", 1)
-    copy = over(N, "copy", X, OUT, Scalar(N, 32), flag)
-    in_place = over(1, "put", flag, Scalar(0, 32), shares=((0, 0),))
-    steps = (in_place, copy), (over(1, "put", OUT, Scalar(7, 32)),)
-    return LaunchPlan(
-        (Tensor(INT32, (N,)),), (Tensor(INT32, (N,)), Tensor(INT32, ())), only(*steps)
-    )
+    """It writes only a 7 at the front of out0, which must lie in the buffer of in0."""
+    step = (over(1, "put", OUT, Scalar(7, 32)),)
+    return LaunchPlan((Tensor(INT32, (N,)),), (Tensor(INT32, (N,)),), only(step))
 
 
 def check_cache(session, device):
-    for is_shared in (False, True):
-        past, present = (
-            ort.OrtValue.ortvalue_from_numpy(np.int32([1, 2, 3]), device) for _ in "ab"
-        )
-        binding = session.io_binding()
-        binding.bind_ortvalue_input("in0", past)
-        binding.bind_ortvalue_output("out0", past if is_shared else present)
-        binding.bind_output("out1", device)
-        session.run_with_iobinding(binding)
-        cache, copied = binding.copy_outputs_to_cpu()
-        assert (cache.tolist(), copied) == ([7, 2, 3], not is_shared)
+    cache = ort.OrtValue.ortvalue_from_numpy(np.int32([1, 2, 3]), device)
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("in0", cache)
+    binding.bind_ortvalue_output("out0", cache)
+    session.run_with_iobinding(binding)
+    assert binding.copy_outputs_to_cpu()[0].tolist() == [7, 2, 3]
 
 
 def values_plan(sizes, dims, **fields):

@@ -38,7 +38,6 @@ def every_feature(n):
         preemptible=Preemptible("p", arguments[:2], n // 7, n + 1),
         work=(Work(Unit.HALF, n, 128, 2 * n, n * n, 3), Work(Unit.FP32, 1, 32, 4, 5, 1, 9, 64, n)),
         strategy="weave",
-        shares=((0, 0),),
         needs_tf32=True,
         capability=90,
     )

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxweave import sizes
 from onnxweave.build.kernels import Kernels, Woven
+from onnxweave.cuda.targets import TENSOR_ARCHITECTURE, capability
 from onnxweave.kernels.dtypes import item_bytes
 from onnxweave.kernels.lower import scratch_bytes
 from onnxweave.planner import calls
@@ -139,6 +140,9 @@ class _BranchWriter:
                 preemptible=preemptible,
                 work=tuple(source.work.map_sizes(bound) for source in variant.sources),
                 strategy=fused.strategy,
+                needs_tf32=variant.needs_tf32,
+                # A T4 would only imitate it, far more slowly than it multiplies in fp32.
+                capability=capability(TENSOR_ARCHITECTURE) if variant.needs_tf32 else 0,
             )
 
         return [

@@ -52,7 +52,7 @@ Matmul = Annotated[
     str, typer.Option(metavar="|".join(MATMUL_MODES), help="Whose kernels multiply matrices.")
 ]
 Tf32 = Annotated[
-    bool, typer.Option("--tf32", help="Our matrix kernels may round fp32 to TF32, as ORT's do.")
+    bool, typer.Option(help="Our matrix kernels round fp32 to TF32 if the session's own do.")
 ]
 Precision = Annotated[
     str | None,
@@ -87,7 +87,7 @@ def optimize(
     strategy: Strategy = "auto",
     matmul: Matmul = "auto",
     precision: Precision = None,
-    tf32: Tf32 = False,
+    tf32: Tf32 = True,
     preemptible: Preemptible = False,
     tune_seconds: TuneSeconds = Options.tune_seconds,
     tuning_db: TuningDb = None,
@@ -121,7 +121,7 @@ def analyze(
     strategy: Strategy = "auto",
     matmul: Matmul = "auto",
     precision: Precision = None,
-    tf32: Tf32 = False,
+    tf32: Tf32 = True,
     preemptible: Preemptible = False,
     tuning_db: TuningDb = None,
     dump: Dump = None,
@@ -148,7 +148,9 @@ def verify(
         str | None,
         typer.Option(metavar="fp16", help="Another tool converted it. Ours is recognised."),
     ] = None,
-    tf32: Tf32 = False,
+    tf32: Annotated[
+        bool, typer.Option("--tf32", help="An earlier release built it with --tf32.")
+    ] = False,
 ) -> None:
     """Check that a fused model computes what the original does."""
     with _progress_bar() as progress:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from onnxweave.cost.chips import CHIPS, Chip
 from onnxweave.cost.work import Unit
-from onnxweave.cuda.targets import check_arch
+from onnxweave.cuda.targets import TENSOR_ARCHITECTURE, capability, check_arch
 from onnxweave.errors import InvalidInput
 
 _MIB = 1 << 20
@@ -40,6 +40,7 @@ class Target:
     teraflops: tuple[float, float, float, float]  # For each `Unit`.
     reach: Reach = Reach()
     resident: float = 0  # The share of the model's weights that stays in L2 from run to run.
+    use_tf32: bool = True  # The session's option.
 
     def __repr__(self) -> str:
         return f"Target({self.name}, {self.arch}, {self.multiprocessors})"
@@ -52,6 +53,15 @@ class Target:
     def weight_room(self) -> int:
         """The most bytes of weights that can be counted on to stay in L2."""
         return self.l2_mib * _MIB // _WEIGHT_ROOM
+
+    @property
+    def runs_tf32(self) -> bool:
+        """Whether a call takes its TF32 kernels."""
+        return self.use_tf32 and capability(self.arch) >= capability(TENSOR_ARCHITECTURE)
+
+    def allowed(self, unit: Unit) -> Unit:
+        """What a library multiplies with in its place."""
+        return Unit.FP32 if unit is Unit.TF32 and not self.use_tf32 else unit
 
     def rate(self, unit: Unit) -> float:
         """Operations in a microsecond, at most."""

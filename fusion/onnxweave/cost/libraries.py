@@ -34,7 +34,7 @@ def product_time(
     if shares_right:
         batch, rows = 1, batch * rows
     moved, weights = product_bytes(batch, rows, columns, depth, unit)
-    return _product(batch, rows, columns, depth, moved, weights, unit, target)
+    return _product(batch, rows, columns, depth, moved, weights, target.allowed(unit), target)
 
 
 @functools.lru_cache(1 << 14)
@@ -53,6 +53,7 @@ def convolution_time(
 
     It is timed as cuBLAS's product of that shape, by whichever of cuDNN's ways is fastest.
     """
+    unit = target.allowed(unit)
     item, results = unit.item_bytes, batch * rows * columns
     weights = batch * rows * depth * item
     moved = weights + input_bytes + results * item

@@ -65,8 +65,9 @@ def steps_taken(plan: LaunchPlan, evaluate: Evaluate, target: Target) -> list[La
     """With no branch to take, the run fails before it launches."""
 
     def applies(launch: Launch) -> bool:
-        """As ORT runs by default: with TF32, and with aligned buffers that are all apart."""
-        is_there = launch.capability <= capability(target.arch) and not launch.shares
+        """ORT's buffers are aligned."""
+        is_there = launch.capability <= capability(target.arch)
+        is_there &= target.use_tf32 or not launch.needs_tf32
         fits = evaluate(launch.shared_bytes) <= target.chip.block_shared_bytes
         return is_there and fits and evaluate(launch.condition) != 0
 

@@ -58,7 +58,7 @@ def estimate(
     """How long one run of `model`, fused or not, would take on a GPU. Nothing is run.
 
     Of the `Options`, those that choose the GPU and the sizes apply: `target`, `dims` and `shapes`.
-    `provider_options` are the CUDA provider's: `prefer_nhwc` and `fuse_conv_bias`.
+    `provider_options` are the CUDA provider's: `prefer_nhwc`, `fuse_conv_bias` and `use_tf32`.
     """
     chosen = Options.from_keywords(options)
     target, provider = chosen.targets[0], ProviderOptions.of(provider_options or {})

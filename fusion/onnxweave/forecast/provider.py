@@ -1,4 +1,4 @@
-"""The options of the CUDA provider that change what it launches for convolutions.
+"""The options of the CUDA provider that change what it launches.
 
 With `prefer_nhwc`, ORT puts Transposes around each operator that has a channels-last kernel, and
 then pushes them through whatever lets them pass, until they cancel.
@@ -18,6 +18,7 @@ from onnxweave.errors import InvalidInput
 from onnxweave.forecast.operation import Operation
 from onnxweave.kernels.operators.base import Kind
 from onnxweave.kernels.operators.channels_last import to_first, to_last
+from onnxweave.runtime.switches import is_on
 
 WRAPPED = frozenset(
     """AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool
@@ -27,26 +28,23 @@ _PASSED = frozenset(
     """Concat DequantizeLinear Identity LogSoftmax Pad QuantizeLinear Shape Slice Softmax Split Tile
     com.microsoft.QuickGelu""".split()  # noqa: SIM905
 )
-_SWITCHES = {"0": False, "1": True, "false": False, "true": True}
 
 
 @dataclass(frozen=True)
 class ProviderOptions:
     prefer_nhwc: bool = False
     fuse_conv_bias: bool = False
+    use_tf32: bool = True
 
     @classmethod
     def of(cls, given: Mapping[str, object]) -> ProviderOptions:
         """As ORT takes them."""
         known = [field.name for field in fields(cls)]
-        for name, value in given.items():
-            if name not in known:
-                raise InvalidInput(
-                    f"an estimate knows the provider options {' and '.join(known)}, not {name!r}"
-                )
-            if str(value).lower() not in _SWITCHES:
-                raise InvalidInput(f"the provider option {name} is 0 or 1, not {value!r}")
-        return cls(**{name: _SWITCHES[str(value).lower()] for name, value in given.items()})
+        if unknown := [name for name in given if name not in known]:
+            raise InvalidInput(
+                f"an estimate knows the provider options {', '.join(known)}, not {unknown[0]!r}"
+            )
+        return cls(**{name: is_on(name, value) for name, value in given.items()})
 
     def applied(self, op: Operation) -> Operation:
         is_fused = self.fuse_conv_bias and op.name.endswith("Conv")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx
@@ -142,7 +143,7 @@ class Forecast:
     def as_run(self, shapes: Shapes, target: Target) -> Target:
         """`target`, with as much of this model's weights in its L2 as stay there."""
         evaluate = self._sized(shapes).case.size
-        return target.with_resident_weights(
+        return replace(target, use_tf32=self._provider.use_tf32).with_resident_weights(
             sum(t.at(evaluate).bytes for t in self._weights.values())
         )
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from onnxweave.cost.work import Unit
 from onnxweave.kernels.assumptions import (
     Assumption,
     broadcast_as_typical,
@@ -33,6 +34,10 @@ class Variant:
     alignment: int
 
     @property
+    def needs_tf32(self) -> bool:
+        return any(source.work.unit is Unit.TF32 for source in self.sources)
+
+    @property
     def tight(self) -> Variant | None:
         """The same code for a GPU with little shared memory, if this asks for more."""
         if not any(source.tight for source in self.sources):
@@ -43,7 +48,8 @@ class Variant:
 def variants(region: Region) -> list[list[Variant]]:
     """For each launch of the region, its variants: best first, and the last for every input.
 
-    Any launch but the last may have no blocks at some sizes.
+    Any launch but the last may have no blocks at some sizes. Variants in true fp32 follow those
+    that multiply in TF32.
     """
     base = with_spreads(region)
     as_typical, bits = broadcast_as_typical(base), _typical_bits(region)
@@ -61,17 +67,36 @@ def variants(region: Region) -> list[list[Variant]]:
         assumed[1:] = [(a, Style(64, WIDEST_ACCESS)) for a in (divisible(as_typical), as_typical)]
     # A second product just for misaligned tensors would double the build. The runtime copies them.
     alignment = WIDEST_ACCESS if region.has_products and not region.typical else 1
-    general = _launches(base, Style(32 if _is_narrow(region) == 1 else 64, alignment))
+    general = _launches(_in_fp32(base), Style(32 if _is_narrow(region) == 1 else 64, alignment))
     found = [[variant] for variant in general]
     # A launch that is typically empty is not worth the time that faster variants take to compile.
     launched = _launched(base.region)
-    for assumption, style in reversed(assumed):
-        with suppress(Regrouped):
-            for launch, variant in zip(
-                found[::-1], _launches(assumption, style, launched)[::-1], strict=False
-            ):
-                launch.insert(0, variant)
+    made = [_fast(assumption, style, launched) for assumption, style in assumed]
+    # At fixed sizes the general variant is fast enough to be the fp32 form.
+    made += [
+        _fast(_in_fp32(assumption), style, launched)
+        for (assumption, style), launches in zip(assumed[-2:], made[-2:], strict=True)
+        if region.typical and any(variant.needs_tf32 for variant in launches)
+    ]
+    for launches in reversed(made):
+        for launch, variant in zip(found[::-1], launches[::-1], strict=False):
+            launch.insert(0, variant)
     return list(map(_distinct, found))
+
+
+def _fast(assumption: Assumption, style: Style, launched: int) -> list[Variant]:
+    with suppress(Regrouped):
+        return _launches(assumption, style, launched)
+    return []
+
+
+def _in_fp32(assumption: Assumption) -> Assumption:
+    """A product's setting was measured in TF32, so it goes too."""
+    if not (region := assumption.region).target.tf32:
+        return assumption
+    parts = (part if part.product is None else replace(part, setting={}) for part in region.parts)
+    target = replace(region.target, tf32=False)
+    return replace(assumption, region=replace(region, parts=tuple(parts), target=target))
 
 
 def _launched(region: Region) -> int:

@@ -116,7 +116,7 @@ class ProgramWriter:
         for variants in branch.steps:
             if isinstance(variants, Invoke):
                 raise Error(f"ONNX Runtime's {variants.op_type} cannot be replayed alone")
-            fitting = (v for v in variants if value(v.condition) and not v.shares)
+            fitting = (v for v in variants if value(v.condition))
             if not (launch := next(fitting, None)):
                 raise Error("no variant of the kernel fits these shapes")
             if all(map(value, launch.grid)):

@@ -13,8 +13,8 @@ import onnx
 
 from onnxweave.build.compiled import BuiltCall, outlined
 from onnxweave.build.inject import isolate
+from onnxweave.build.sharing import typical_variants
 from onnxweave.cuda.stream import Array
-from onnxweave.kernels.matrix.precision import uses_tf32
 from onnxweave.measure.gpu_process import Failed, GpuProcess
 from onnxweave.measure.inputs import store
 from onnxweave.measure.programs import Program, ProgramWriter
@@ -90,7 +90,9 @@ class Trial:
 
     @functools.cached_property
     def _reference(self) -> Reference:
-        return Reference(self._model, self.workspace, uses_tf32(self.site.region))
+        return Reference(
+            self._model, self.workspace, any(v.needs_tf32 for v in typical_variants(self.site))
+        )
 
     @functools.cached_property
     def _feeds(self) -> Feeds:

@@ -273,12 +273,23 @@ class Planner:
             library, near = self._library_branch(site, facts), ranges.near_typical(site)
         elif cones_of(list(site.group.nodes), apart := facts.for_any_rows()) is None:
             return few_rows_first(site, apart, lambda group: self._site(group, apart))
+        elif library := self._fp32_rival(site, facts):
+            return [Branch((ranges.near_typical(site),)), library]
         else:
             return ()
         rivals = Rivals(site, facts, self._policy.targets, library, self._multi_head(site, facts))
         if site.kind not in self._choices:
             self._choices[site.kind] = rivals.choice(near, self._evidence.measured(site.kind))
         return rivals.branches(near, self._choices[site.kind])
+
+    def _fp32_rival(self, site: Site, facts: KernelFacts) -> Branch | None:
+        """At fixed sizes: the libraries, if a session without TF32 is better off with them."""
+        with suppress(Unsupported):
+            if self._policy.matmul != "own" and site.has_tf32:
+                library = self._library_branch(site, facts)
+                rivals = Rivals(site, facts, self._policy.targets, library, None)
+                return None if rivals.fp32_ranges() else library
+        return None
 
     def _multi_head(self, site: Site, facts: KernelFacts) -> MultiHeadBranch | None:
         """For attention with dynamic sizes. At fixed ones a pass writes the operator."""

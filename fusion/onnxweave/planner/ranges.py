@@ -99,7 +99,14 @@ def _covers(outer: Box, inner: Box) -> bool:
 
 def within(site: Site, ranges: Ranges) -> Size:
     """The condition, on the graph's sizes."""
-    varying = [sizes.substitute(size, site.sizes) for size in varying_sizes(site)]
+    return _inside([sizes.substitute(size, site.sizes) for size in varying_sizes(site)], ranges)
+
+
+def within_region(site: Site, ranges: Ranges) -> Size:
+    return _inside(varying_sizes(site), ranges)
+
+
+def _inside(varying: Sequence[Size], ranges: Ranges) -> Size:
     inside = (
         sizes.product(
             (sizes.less(low - 1, size) if low > 1 else 1) * sizes.less(size, high + 1)
@@ -110,7 +117,7 @@ def within(site: Site, ranges: Ranges) -> Size:
     return functools.reduce(sizes.maximum, inside)
 
 
-def near_typical(site: Site) -> Site:
+def near_typical(site: Site, use_tf32: bool = True) -> Site:
     """With only the variants for sizes like the typical ones, or a small batch in place of one
     row. Another branch does the rest."""
     changes: Sequence[Callable[[int], int]] = (int, lambda n: n + 1, lambda n: n + -n % _VECTOR)
@@ -122,9 +129,12 @@ def near_typical(site: Site) -> Site:
     rows = {symbol for one in products_of(site) for symbol in sizes.symbols_in(one.problem.rows)}
     batch = sizes.Evaluator({s: 2 if n == 1 and s in rows else n for s, n in typical.items()})
 
+    targets = site.region.target.gpu, *site.region.target.others
+    forms = {use_tf32 and target.runs_tf32 for target in targets}
+
     def is_kept(variant: Variant, among: Sequence[Variant]) -> bool:
-        is_batch_form = variant.alignment > 1 and variant_taken(among, batch) is variant
-        return is_batch_form or any(variant_taken(among, size) is variant for size in near)
+        tried = [*near, batch] if variant.alignment > 1 else near
+        return any(variant_taken(among, size, tf32) is variant for size in tried for tf32 in forms)
 
     launches = [[v for v in variants if is_kept(v, variants)] for variants in site.launches]
     return replace(site, launches=launches)

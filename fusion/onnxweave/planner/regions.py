@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxweave import sizes
 from onnxweave.analysis.case import Case
 from onnxweave.errors import InvalidInput
+from onnxweave.kernels.operators.base import Kind
 from onnxweave.kernels.region import Part, Region, Step
 from onnxweave.kernels.settings import choices, tuned
 from onnxweave.kernels.variants import Variant, variants
@@ -45,6 +46,10 @@ class Site:
     @property
     def has_attention(self) -> bool:
         return any(part.attention for part in self.region.parts)
+
+    @property
+    def has_tf32(self) -> bool:
+        return any(variant.needs_tf32 for variants in self.launches for variant in variants)
 
     def conditions(self) -> Iterator[Size]:
         """Those of its region, on the graph's sizes."""
@@ -89,7 +94,9 @@ def lift(group: Group, facts: KernelFacts) -> Site:
         steps=tuple(_step(node, numbers, facts) for node in nodes),
         parts=parts,
         typical={},
-        target=facts.matrix,
+        target=facts.matrix
+        if _multiplies_fp32(nodes, facts)
+        else replace(facts.matrix, tf32=False),
     )
     symbols: dict[Atom, Expr] = {}
     region = region.map_sizes(functools.cache(lambda size: _renamed(size, symbols)))
@@ -106,6 +113,12 @@ def lift(group: Group, facts: KernelFacts) -> Site:
         {name: sizes.of_atom(atom) for atom, name in symbols.items()},
         tuple(tuple(node for node in nodes if node in producers) for producers in behind),
     )
+
+
+def _multiplies_fp32(nodes: Sequence[ir.Node], facts: KernelFacts) -> bool:
+    """Other kernels, and so the keys of their measurements, are the same with and without TF32."""
+    operators = (facts.operators[node] for node in nodes)
+    return any(one.kind is Kind.MATRIX and one.dtype == ir.DataType.FLOAT for one in operators)
 
 
 def _behind(

@@ -13,6 +13,7 @@ from onnxweave.cost.gpus import Target
 from onnxweave.planner import ranges
 from onnxweave.planner.calls import Branch
 from onnxweave.planner.multi_head_branch import MultiHeadBranch
+from onnxweave.planner.policy import SLACK
 from onnxweave.planner.regions import Site
 from onnxweave.planner.times import branch_time, margin, site_time
 from onnxweave.tuning.records import Record
@@ -23,6 +24,7 @@ class Choice(NamedTuple):
 
     ours: ranges.Ranges
     multi_head: ranges.Ranges = ()
+    fp32: ranges.Ranges = ()  # Where a session without TF32 takes our kernels too.
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,11 @@ class Rivals:
         is_ours = beats(typical, self._fused(typical)) if is_ours is None else is_ours
         found = ranges.winning_ranges(site, facts, wins, typical) if is_ours else ()
         start = self.multi_head and ranges.nearest(site, facts, self._fused_wins)
-        if not start:
-            return Choice(found)
-        return Choice(found, ranges.winning_ranges(site, facts, self._fused_never_loses, start))
+        fused = ranges.winning_ranges(site, facts, self._fused_never_loses, start) if start else ()
+        return Choice(found, fused, self.fp32_ranges() if found and ours.has_tf32 else ())
 
     def branches(self, ours: Site, choice: Choice) -> list[Branch]:
+        ours = self._with_fp32(ours, choice.fp32) if choice.fp32 else ours
         found = [Branch((ours,), ranges.within(self.site, choice.ours))] if choice.ours else []
         if self.multi_head and choice.multi_head:
             condition = self.multi_head.branch.condition * ranges.within(
@@ -61,6 +63,27 @@ class Rivals:
             )
             found.append(replace(self.multi_head.branch, condition=condition))
         return [*found, self.library]
+
+    def fp32_ranges(self) -> ranges.Ranges:
+        """The plan was made for TF32, so without it our kernels need only not to lose."""
+        exact = ranges.near_typical(self.site, use_tf32=False)
+        other = replace(self, targets=[replace(one, use_tf32=False) for one in self.targets])
+
+        def ties(case: Case) -> bool:
+            rivals = zip(other.targets, other._plain(case), other._fused(case), strict=True)
+            return all(site_time(exact, case, t) <= min(a, b) * SLACK for t, a, b in rivals)
+
+        start = self.facts.typical
+        return ranges.winning_ranges(self.site, self.facts, ties, start) if ties(start) else ()
+
+    def _with_fp32(self, ours: Site, within: ranges.Ranges) -> Site:
+        condition = ranges.within_region(self.site, within)
+        exact = ranges.near_typical(self.site, use_tf32=False).launches
+        launches = [
+            [*own, *(replace(v, condition=v.condition * condition) for v in more if v not in own)]
+            for own, more in zip(ours.launches, exact, strict=True)
+        ]
+        return replace(ours, launches=launches)
 
     def _plain(self, case: Case) -> list[float]:
         return [branch_time(self.library, self.facts, case, t) for t in self.targets]

@@ -28,15 +28,18 @@ Times = NDArray[np.float64]  # Microseconds, for each typical size and each targ
 MARGIN = 1.3
 
 
-def variant_taken(variants: Sequence[Variant], size: Evaluator) -> Variant | None:
-    return next((variant for variant in variants if size(variant.condition)), None)
+def variant_taken(
+    variants: Sequence[Variant], size: Evaluator, tf32: bool = True
+) -> Variant | None:
+    allowed = (variant for variant in variants if tf32 or not variant.needs_tf32)
+    return next((variant for variant in allowed if size(variant.condition)), None)
 
 
-def works_of(site: Site, case: Case) -> Iterator[list[Work] | None]:
+def works_of(site: Site, case: Case, tf32: bool = True) -> Iterator[list[Work] | None]:
     """For each launch that has blocks. None if the site has no kernel for these sizes."""
     size = site.evaluator(case)
     for variants in site.launches:
-        variant = variant_taken(variants, size)
+        variant = variant_taken(variants, size, tf32)
         if variant is None:
             yield None
         elif any(size(source.blocks) for source in variant.sources):
@@ -44,7 +47,8 @@ def works_of(site: Site, case: Case) -> Iterator[list[Work] | None]:
 
 
 def site_time(site: Site, case: Case, target: Target) -> float:
-    return sum(launch_time(w, target).microseconds if w else math.inf for w in works_of(site, case))
+    launches = works_of(site, case, target.runs_tf32)
+    return sum(launch_time(works, target).microseconds if works else math.inf for works in launches)
 
 
 def steps_time(

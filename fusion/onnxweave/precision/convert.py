@@ -78,6 +78,7 @@ class Conversion:
             noise_floor=0.0,
             passed=self.worst <= LIMIT,
             problem=problem if self.worst > LIMIT else "",
+            tf32=False,
         )
 
     def errors_of(

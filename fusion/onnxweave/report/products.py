@@ -6,7 +6,6 @@ from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.kernels.operators import PRODUCTS
 from onnxweave.report.result import Result
 from onnxweave.report.schema import Matmul
-from onnxweave.verification.groups import rounds_to_tf32
 from onnxweave.wording import counted
 
 
@@ -19,10 +18,11 @@ def matmul_report(result: Result) -> Matmul:
     ]
     ours = {node for call in result.calls for site in call.sites for node in site.group.nodes}
     left = [node for node in products if node not in ours]
-    tf32, own, advice = rounds_to_tf32(result.calls), len(products) - len(left), ""
+    tf32 = any(call.plan.has_tf32 for call in result.calls)
+    own, advice = len(products) - len(left), ""
     if own:
         advice = f"Our kernels take {own} of {counted(len(products), 'product')}"
-        advice += ", with fp32 rounded to TF32. " if tf32 else ". "
+        advice += ", in TF32 unless the session has use_tf32=0. " if tf32 else ". "
     if plan.launches_with_own is not None:
         advice += (
             f"--matmul own would take {'the rest' if own else 'the products'} from cuBLAS and cuDNN"

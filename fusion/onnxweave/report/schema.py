@@ -58,7 +58,7 @@ class Matmul(TypedDict):
     """Whose kernels the MatMuls, Gemms and Convs have."""
 
     mode: str
-    tf32: bool  # Whether any kernel of ours rounds fp32 operands to TF32.
+    tf32: bool  # Whether any kernel of ours has a TF32 form, which a session may take.
     own: int
     library: int
     launches_with_own: int | None  # An estimate; None unless `auto` left some that `own` takes.

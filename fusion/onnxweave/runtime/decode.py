@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
@@ -32,6 +33,7 @@ from onnxweave.runtime.plan import (
 _OPERATIONS = {"add": operator.add, "multiply": operator.mul, **sizes.OPERATIONS}
 _UNARY = ("ceil_log2", "reciprocal32", "reciprocal64")
 _LIMIT = 2**127  # As in the library, where a value past it has overflowed.
+_MOST_SIZES = 1 << 16
 _DAMAGED = "the fused model is damaged: its plan is malformed"
 
 _Item = TypeVar("_Item")
@@ -55,6 +57,14 @@ def decode_plan(
         return _Decoder(version, words, strings).plan(arriving)
     except (LookupError, TypeError, ValueError, OverflowError, struct.error):
         raise InvalidInput(_DAMAGED) from None
+
+
+def has_tf32(attributes: Mapping[str, Any]) -> bool:
+    """Whether any of a stored call's kernels waits for a session with TF32."""
+    with suppress(InvalidInput, LookupError, TypeError):  # A run says what is wrong.
+        words = attributes["plan"]  # The first is the number of sizes that arrive.
+        return decode_plan(attributes, [[1] * min(words[0], _MOST_SIZES)]).has_tf32
+    return False
 
 
 class _Decoder:
@@ -138,7 +148,6 @@ class _Decoder:
             capability=capability,
             needs_tf32=bool(flags & encode.NEEDS_TF32),
             starts_early=bool(flags & encode.STARTS_EARLY),
-            shares=self._list(lambda: (self._word(), self._word())),
             preemptible=next(iter(self._list(self._preemptible)), None),
         )
 

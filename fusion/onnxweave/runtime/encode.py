@@ -175,7 +175,6 @@ class _Encoder:
             *_listed(launch.arguments, self._argument),
             launch.capability,
             NEEDS_TF32 * launch.needs_tf32 + STARTS_EARLY * launch.starts_early,
-            *_listed(launch.shares, list),
             *_listed([launch.preemptible] if launch.preemptible else [], self._preemptible),
         ]
 

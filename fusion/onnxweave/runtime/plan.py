@@ -65,7 +65,7 @@ class Launch:
     """One kernel launch. A grid without blocks launches nothing.
 
     It applies if `condition` is not 0, every buffer that it takes is at a multiple of `alignment`,
-    the GPU has `shared_bytes` for a block, and `shares`, `needs_tf32` and `capability` are met.
+    the GPU has `shared_bytes` for a block, and `needs_tf32` and `capability` are met.
     """
 
     entry: str
@@ -78,7 +78,6 @@ class Launch:
     preemptible: Preemptible | None = None
     work: tuple[Work, ...] = ()  # Of each member. This and `strategy` serve only for estimates.
     strategy: str = "partition"
-    shares: tuple[tuple[int, int], ...] = ()  # Each input and output that must be one buffer.
     needs_tf32: bool = False  # Whether the session's `use_tf32` must be on.
     capability: int = 0  # The oldest target whose code has this kernel: 90 for sm_90.
     # Whether it may start before the previous kernel ends. Its code for sm_90 and later must then
@@ -148,6 +147,15 @@ class LaunchPlan:
             for step in branch.steps:
                 if not isinstance(step, Invoke):
                     yield from step
+
+    @property
+    def has_tf32(self) -> bool:
+        return any(launch.needs_tf32 for launch in self.launches())
+
+    def without_tf32(self) -> LaunchPlan:
+        """What is left for a session whose `use_tf32` is off."""
+        plan = self.with_variants(lambda every: tuple(v for v in every if not v.needs_tf32))
+        return replace(plan, branches=tuple(b for b in plan.branches if all(b.steps)))
 
     def with_variants(
         self, change: Callable[[tuple[Launch, ...]], tuple[Launch, ...]]

@@ -21,6 +21,7 @@ from onnxweave.runtime.format import MAX_FUNCTIONS
 from onnxweave.runtime.library import library_path
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.priorities import Claim, ScheduledSession, Seat
+from onnxweave.runtime.switches import is_on
 
 Model: TypeAlias = str | os.PathLike[str] | bytes
 _Provider: TypeAlias = str | tuple[str, dict[str, Any]]
@@ -32,6 +33,7 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 _DRIVER_SETTING = "onnxweave.driver"
 _FLAG_SETTING = "onnxweave.flag"
 _FUNCTIONS_SETTING = "onnxweave.functions"
+_TF32_SETTING = "onnxweave.use_tf32"
 _ERRORS_ONLY = 3
 # The status of a file that is no model differs between releases of ORT.
 _BAD_INPUT_SIGNS = ("INVALID_", "NO_MODEL", "Load model from", "Failed to load model")
@@ -62,8 +64,9 @@ def session(
 
     `cuda` runs the fused kernels on the GPU, `emulator` runs them in the emulator, and `cpu` runs
     the operators that they replaced. `auto` is `cuda` if that is usable, and otherwise `cpu` with a
-    warning. `provider_options` are the CUDA provider's. `cuda` and `emulator` register our library
-    in `sess_options`, which then serve only that device.
+    warning. `provider_options` are the CUDA provider's. The emulator follows only their `use_tf32`,
+    which is off there unless it is given. `cuda` and `emulator` register our library in
+    `sess_options`, which then serve only that device.
 
     Among the sessions of this process that have a `priority`, a run of a higher one takes the GPU
     from the others, or just `sms` of its multiprocessors. Among equals the shortest run goes first,
@@ -75,6 +78,8 @@ def session(
     if device == "emulator":
         driver = _driver("emulator")
         seat = Seat(claim, driver) if claim else None
+        if (tf32 := (provider_options or {}).get("use_tf32")) is not None:
+            sess_options = with_tf32(sess_options, is_on("use_tf32", tf32))
         return _open_fused(model, sess_options, CPU_PROVIDER, driver, seat)
     if device != "cpu":
         try:
@@ -106,6 +111,14 @@ def device_session(
         sess_options.add_session_config_entry(_FUNCTIONS_SETTING, str(functions))
     fixed = None if flag is None else _fixed_flag(driver, flag)
     return _open(model, _with_library(sess_options, driver, fixed), CPU_PROVIDER)
+
+
+def with_tf32(options: ort.SessionOptions | None, is_allowed: bool) -> ort.SessionOptions:
+    """For the CPU provider. Without this, fused calls multiply in true fp32, as it does itself."""
+    options = options or ort.SessionOptions()
+    if (_setting(options, _TF32_SETTING) == "1") != is_allowed:
+        options.add_session_config_entry(_TF32_SETTING, str(int(is_allowed)))
+    return options
 
 
 def _driver(device: Literal["emulator", "gpu"]) -> str:

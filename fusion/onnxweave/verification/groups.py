@@ -21,7 +21,6 @@ from onnxweave.build.inject import isolate
 from onnxweave.build.launch_plan import launch_plan
 from onnxweave.errors import Error, Unsupported
 from onnxweave.kernels.lower import spread_choices
-from onnxweave.kernels.matrix.precision import uses_tf32
 from onnxweave.model.workspace import Workspace
 from onnxweave.parallel import in_parallel
 from onnxweave.planner.calls import Call
@@ -126,12 +125,20 @@ class _Checker:
     ) -> None:
         self._call, self._facts, self._workspace, self._device = call, facts, workspace, device
         self._alone = isolate(model, call, facts)
-        self._reference = Reference(self._alone, workspace, rounds_to_tf32([call]))
-        self._runners = [
-            Runner(isolate(model, form, facts), workspace, device, flag=flag)
-            for variant in _each_variant(call)
-            for form, flag in _each_form(variant)
-        ]
+        self._reference = Reference(self._alone, workspace)
+
+        def runners(variants: Iterable[BuiltCall], tf32: bool) -> list[Runner]:
+            return [
+                Runner(isolate(model, form, facts), workspace, device, flag=flag, tf32=tf32)
+                for variant in variants
+                for form, flag in _each_form(variant)
+            ]
+
+        self._runners = runners(_each_variant(replace(call, plan=call.plan.without_tf32())), False)
+        self._tf32: tuple[Reference, list[Runner]] | None = None
+        if call.plan.has_tf32:
+            variants = filter(_starts_with_tf32, _each_variant(call))
+            self._tf32 = Reference(self._alone, workspace, tf32=True), runners(variants, True)
         self._steps = AttentionSteps.of(call, facts)
         self._in_place = [
             InPlace(isolate(model, variant, facts), workspace, device)
@@ -191,20 +198,33 @@ class _Checker:
         runners: int | None = None,
         is_harsh: bool = False,
     ) -> Iterator[Comparison]:
-        """Nothing if it passes only because there is nothing to see."""
+        """The best `runners` of each form, and each form at its own tolerance."""
         expected = self._reference.runner.run(feeds)
+        results = itertools.chain(
+            (runner.run(feeds) for runner in self._runners[:runners]),
+            (r.run(feeds, expected) for r in self._in_place[:runners] if r.takes(feeds, expected)),
+        )
+        judged = functools.partial(self._judged, call, kind, feeds, expected, is_harsh)
+        yield from judged(self._reference, results)
+        if self._tf32 and call is self._call:  # Other layers' weights show nothing new in TF32.
+            reference, rounding = self._tf32
+            yield from judged(reference, (runner.run(feeds) for runner in rounding[:runners]))
+
+    def _judged(
+        self,
+        call: BuiltCall,
+        kind: str,
+        feeds: Feeds,
+        expected: list[Any],
+        is_harsh: bool,
+        reference: Reference,
+        results: Iterable[list[Any]],
+    ) -> Iterator[Comparison]:
+        """Nothing if it passes only because there is nothing to see."""
         names = [str(value.name) for value in call.outputs]
         try:
-            results = itertools.chain(
-                (runner.run(feeds) for runner in self._runners[:runners]),
-                (
-                    r.run(feeds, expected)
-                    for r in self._in_place[:runners]
-                    if r.takes(feeds, expected)
-                ),
-            )
             verdicts = [
-                self._reference.judge(names, feeds, expected, actual, is_harsh=is_harsh)
+                reference.judge(names, feeds, expected, actual, is_harsh=is_harsh)
                 for actual in results
             ]
         except RunFailed as error:
@@ -216,7 +236,7 @@ class _Checker:
         self._shown |= shown
         self._filled |= {number for number, result in enumerate(expected) if result.size}
         if shown or worst.problem:
-            yield self._reference.record(call.name, self._device, kind, feeds, worst)
+            yield reference.record(call.name, self._device, kind, feeds, worst)
 
 
 def _each_variant(call: BuiltCall) -> Iterator[BuiltCall]:
@@ -224,6 +244,11 @@ def _each_variant(call: BuiltCall) -> Iterator[BuiltCall]:
     yield from _without_the_best(call, 0)
     if (other := _spread_otherwise(call)) is not None:
         yield from _without_the_best(other, 1)  # The best assume that rows are spread as planned.
+
+
+def _starts_with_tf32(call: BuiltCall) -> bool:
+    steps = call.plan.branches[0].steps
+    return any(step[0].needs_tf32 for step in steps if isinstance(step, tuple))
 
 
 def _spread_otherwise(call: BuiltCall) -> BuiltCall | None:
@@ -241,7 +266,8 @@ def _spread_otherwise(call: BuiltCall) -> BuiltCall | None:
         replace(b, steps=tuple(changed(s) if isinstance(s, Site) else s for s in b.steps))
         for b in call.branches
     )
-    return replace(call, plan=launch_plan(replace(call, branches=branches), call.code.kernels))
+    plan = launch_plan(replace(call, branches=branches), call.code.kernels)
+    return replace(call, plan=plan if call.plan.has_tf32 else plan.without_tf32())
 
 
 def _without_the_best(call: BuiltCall, least: int) -> Iterator[BuiltCall]:
@@ -274,11 +300,6 @@ def _each_form(call: BuiltCall) -> Iterator[tuple[BuiltCall, int | None]]:
     if any(launch.preemptible for launch in call.plan.launches()):
         for flag in (RUN, LEAVE_WITHOUT_WAITING):
             yield _with_variants(call, lambda launches: tuple(map(forced, launches))), flag
-
-
-def rounds_to_tf32(calls: Iterable[Call]) -> bool:
-    regions = {site.kind: site.region for call in calls for site in call.sites}
-    return any(map(uses_tf32, regions.values()))
 
 
 def made_up_inputs(call: BuiltCall, facts: Facts) -> list[Any]:

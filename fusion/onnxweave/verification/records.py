@@ -17,6 +17,7 @@ class Comparison(TypedDict):
     noise_floor: float
     passed: bool
     problem: str
+    tf32: bool  # Whether our kernels were allowed to round to TF32.
 
 
 class Verification(TypedDict):
@@ -36,6 +37,7 @@ def failure(check: Comparison) -> str:
     where = (
         "on stock ONNX Runtime" if check["subject"] == "fallback" else f"on the {check['device']}"
     )
+    where += " with TF32" * check["tf32"]
     if check["noise_floor"] <= check["tolerance"]:
         return f"{where}, {problem(check)}"
     return (

@@ -26,6 +26,7 @@ from onnxweave.verification.tolerances import tolerances
 
 _QUANTISERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
 _MOST_ROUNDS = 8
+_TF32_ULP = 2.0**-10
 
 
 class Reference:
@@ -33,6 +34,7 @@ class Reference:
         """`tf32`: whether what is judged rounds to TF32, which has the mantissa of fp16."""
         self.runner = Runner(model, workspace)
         self._model, self._workspace, self._tf32 = model, workspace, tf32
+        self._rounding = _TF32_ULP * tf32  # Of what is judged, if that is coarser than the types.
 
     def judge(
         self,
@@ -76,7 +78,7 @@ class Reference:
             far.clear()
         near += self._optimised(feeds)
         for directions in [[-1, 1]] + [[-1, 0, 1]] * (_MOST_ROUNDS - 1):
-            near += lean(self._on_nudged_feeds(feeds, rng, directions))
+            near += lean(self._on_nudged_feeds(feeds, rng, directions, self._rounding))
             if not (verdict := compared()).is_discrete:
                 break  # Only an integer must meet its very value in a neighbour.
         if needs_far(verdict):
@@ -84,7 +86,7 @@ class Reference:
             verdict = compared()
         self.runner.close()
         if verdict.problem and may_be_chaotic:
-            near += lean(self._of_nudged_models(feeds, rng))
+            near += lean(self._of_nudged_models(feeds, rng, self._rounding))
             verdict = replace(compared(chaotic=True), moved_weights=True)
         if needs_far(verdict) and (may_be_chaotic or not far):
             far += lean(self._of_nudged_models(feeds, rng, step))
@@ -113,6 +115,7 @@ class Reference:
             noise_floor=verdict.noise_floor if math.isfinite(verdict.noise_floor) else 1.0,
             passed=not verdict.problem,
             problem=verdict.problem,
+            tf32=self._tf32,
         )
 
     @functools.cached_property

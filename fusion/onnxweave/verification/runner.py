@@ -28,7 +28,7 @@ from onnxweave.model.precision import widened_around_calls, widened_with_roundin
 from onnxweave.model.workspace import Workspace, weight_bytes
 from onnxweave.runtime.format import MAX_FUNCTIONS, function_count
 from onnxweave.runtime.ort import ort
-from onnxweave.runtime.sessions import device_session
+from onnxweave.runtime.sessions import device_session, with_tf32
 from onnxweave.verification.expansions import expand
 from onnxweave.verification.pieces import Pieces, is_large, needs_pieces, release_freed_memory
 from onnxweave.verification.presents import presents_of
@@ -67,8 +67,9 @@ class Runner:
         device: Device | None = None,
         optimised: bool = False,
         flag: int | None = None,
+        tf32: bool = False,
     ) -> None:
-        self._flag = flag  # See `device_session`.
+        self._flag, self._tf32 = flag, tf32  # See `device_session` and `with_tf32`.
         self._workspace, self._device, self._optimised = workspace, device, optimised
         self.bfloat16_inputs = {
             v.name for v in model.graph.input if v.type.tensor_type.elem_type == _BFLOAT16
@@ -131,7 +132,8 @@ class Runner:
             return self._session
 
     def _open(self, path: Path) -> ort.InferenceSession:
-        return open_session(path, self._device, self._optimised, self._flag, self._functions)
+        settings = self._optimised, self._flag, self._functions, self._tf32
+        return open_session(path, self._device, *settings)
 
     def _defined(self, results: list[Any]) -> list[Any]:
         for number, present in self._presents.items():
@@ -152,10 +154,11 @@ def open_session(
     optimised: bool = False,
     flag: int | None = None,
     functions: int = MAX_FUNCTIONS,
+    tf32: bool = False,
 ) -> ort.InferenceSession:
     options = lean_options(optimised)
     if device:
-        return device_session(path, device, options, flag, functions)
+        return device_session(path, device, with_tf32(options, tf32), flag, functions)
     return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"], enable_fallback=False)
 
 

@@ -59,9 +59,10 @@ class Original(Sampler):
         self,
         fused: onnx.ModelProto,
         device: Device | None,
-        tf32: bool = False,
+        always_tf32: bool = False,
         may_be_chaotic: bool = True,
     ) -> Iterator[Comparison]:
+        """In a session without TF32, which only the kernels of format 1 may ignore."""
         self.last_runs = []
         for model, samples in self._forms(fused):
             runner = Runner(model, self.workspace, device)
@@ -70,7 +71,18 @@ class Original(Sampler):
             for sample, actual in zip(samples, results, strict=True):
                 if sample.kind in PLAIN and not isinstance(actual, RunFailed):
                     self.last_runs.append((sample.feeds, actual))
-                yield from self._judged("model", device, sample, actual, tf32, may_be_chaotic)
+                yield from self._judged(
+                    "model", device, sample, actual, always_tf32, may_be_chaotic
+                )
+
+    def check_tf32(self, fused: onnx.ModelProto, device: Device) -> Iterator[Comparison]:
+        """In a session with TF32. The harsher samples are about what the two forms share."""
+        samples = [sample for sample in self.coverage.samples if sample.kind in PLAIN]
+        runner = Runner(fused, self.workspace, device, tf32=True)
+        results = [*in_parallel(partial(_outcome, runner), samples, runner.runs_in_parallel)]
+        runner.close()
+        for sample, actual in zip(samples, results, strict=True):
+            yield from self._judged("model", device, sample, actual, tf32=True)
 
     def check_fallback(self, fused: onnx.ModelProto) -> Iterator[Comparison]:
         for model, samples in self._forms(fused):

@@ -31,7 +31,7 @@ FIELDS = {
     "strategy": Field("string", "How a group becomes one kernel.", "auto"),
     "matmul": Field("string", "Whether products stay with cuBLAS and cuDNN.", "auto"),
     "precision": Field("string", "Convert an fp32 model. Its inputs and outputs stay.", "fp16"),
-    "tf32": Field("boolean", "Our matrix kernels may round fp32 to TF32.", False),
+    "tf32": Field("boolean", "Our matrix kernels use TF32 if the session does.", True),
     "tune_seconds": Field("number", "With a GPU: how long to search. 0 measures nothing.", 120),
     "preemptible": Field("boolean", "Long kernels can give way to an urgent model.", False),
     "priority": Field("integer", "From -100 to 100. Higher runs first.", 0, False),

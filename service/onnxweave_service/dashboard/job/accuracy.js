@@ -9,6 +9,9 @@ const WHOLE = new Map([
   ["fallback", "Whole model, stock ORT"],
 ]);
 
+const title = ({ subject, tf32 }, ofGroup) =>
+  (WHOLE.get(subject) ?? ofGroup) + (tf32 ? ", with TF32" : "");
+
 export function largestError(checks) {
   const errors = checks.map((check) => check.relative_error);
   return errors.includes(null) ? null : errors.reduce((most, error) => Math.max(most, error), 0);
@@ -35,7 +38,7 @@ const listUnchecked = (unchecked) => [
 
 // A stored report may have no `unchecked`.
 export function summariseAccuracy({ device, checks, notes, unchecked = [] }, precision) {
-  const kinds = Map.groupBy(checks, ({ subject }) => WHOLE.get(subject) ?? "Each group alone");
+  const kinds = Map.groupBy(checks, (check) => title(check, "Each group alone"));
   const cells = ([kind, own]) => [
     own.every((check) => check.passed) ? kind : [kind, " ", badge("failed")],
     distinct(own.map((check) => check.device)),
@@ -69,7 +72,7 @@ const note = (text) => element("p", { class: "note quiet" }, text);
 export function listChecks({ checks }) {
   const rank = (check) => 2 * check.passed + !WHOLE.has(check.subject);
   const cells = (check) => [
-    name(WHOLE.get(check.subject) ?? check.subject),
+    name(title(check, check.subject)),
     check.device,
     quiet(name(shapes(check.shapes).join(" "))),
     scientific(check.relative_error),

@@ -59,7 +59,7 @@ export function drawOptions() {
       ),
       flag("static", "true", "Freeze these sizes into the model"),
       flag("precision", "fp16", "Convert an fp32 model to fp16"),
-      flag("tf32", "true", "Let matrix kernels round fp32 to TF32"),
+      flag("tf32", "false", "Never round fp32 to TF32, even if the session does"),
       flag("preemptible", "true", "Let long kernels give way to an urgent model"),
       flag("gpu", "true", "Wait for a worker with a GPU"),
       flag("reuse", "false", "Run again even if an identical job has a result"),
