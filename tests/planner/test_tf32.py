@@ -1,5 +1,7 @@
 """Our fp32 products follow the session's `use_tf32`, and both forms are verified."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import onnxweave
 from onnxweave.build import kernels
 from onnxweave.options import Options
 from onnxweave.pipeline import planned
+from onnxweave.planner import rivals
 from onnxweave.verification.whole import Original
 from tests.helpers import fuse, normal, parse, save, spoiled, stock
 
@@ -47,11 +50,7 @@ def test_each_form_is_verified_at_its_own_tolerance(fused):
     assert fused.report["matmul"]["tf32"] and again["passed"]
     for checks in (fused.report["verification"]["checks"], again["checks"]):
         subjects = {check["subject"] for check in checks} - {"fallback"}
-        for subject, (tf32, tolerance) in zip(
-            [*subjects] * 2,
-            [(False, 2e-4)] * len(subjects) + [(True, 1e-2)] * len(subjects),
-            strict=True,
-        ):
+        for subject, (tf32, tolerance) in product(subjects, [(False, 2e-4), (True, 1e-2)]):
             own = [c for c in checks if (c["subject"], c["tf32"]) == (subject, tf32)]
             assert {check["tolerance"] for check in own} == {tolerance}
             assert (max(check["relative_error"] for check in own) > 1e-5) == tf32
@@ -109,3 +108,26 @@ def test_a_thin_product_has_one_form(tmp_path):
 def test_a_t4_takes_the_fp32_form(tmp_path):
     (plan,) = plans(dense(), tmp_path, **SMALL)
     assert all((launch.capability == 80) == launch.needs_tf32 for launch in plan.launches())
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_without_tf32_the_libraries_take_over_where_our_fp32_form_would_lose(
+    static, monkeypatch, tmp_path
+):
+    def kinds_without_tf32():
+        (plan,) = plans(dense(64, 256), tmp_path, dims={"M": 2048}, static=static, target="A100")
+        assert plan.has_tf32
+        return [type(step).__name__ for step in plan.without_tf32().branches[0].steps]
+
+    assert kinds_without_tf32() == ["tuple"]
+    monkeypatch.setattr(rivals, "SLACK", 0.1)
+    assert kinds_without_tf32() == ["Invoke", "tuple"]
+
+
+def test_an_estimate_follows_the_option_on_both_sides(fused):
+    for path in (fused.original, fused.path):
+        on, off = (
+            onnxweave.estimate(path, provider_options={"use_tf32": n}, dims={"M": 4096})
+            for n in (1, 0)
+        )
+        assert on["microseconds"] < off["microseconds"]
