@@ -31,6 +31,7 @@ INTEGERS = """
 """
 SHIFTS = 'BitShift<direction="LEFT">(a,b) BitShift<direction="RIGHT">(a,b)'
 LOGIC = "Not(a) And(a,b) Or(a,b) Xor(a,b) Equal(a,b) Where(a,low,high) Cast<to=1>(a)"
+CUDA_ONLY = " com.microsoft.BiasAdd"  # test_contrib.py has it.
 AWKWARD = [0.0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, 20, -20, 1e-30, np.inf, -np.inf, np.nan]
 
 
@@ -61,7 +62,7 @@ def check(calls, a, b, folder):
 def test_every_registered_operator_is_covered():
     tested = {
         call.split("(")[0].split("<")[0]
-        for call in (FLOATS + ACTIVATIONS + INTEGERS + LOGIC + " " + SHIFTS).split()
+        for call in (FLOATS + ACTIVATIONS + INTEGERS + LOGIC + " " + SHIFTS + CUDA_ONLY).split()
     }
     assert tested == {
         name for name, operator in OPERATORS.items() if operator.kind is Kind.POINTWISE

@@ -23,7 +23,8 @@ MAXIMA = "ReduceMax(p,last) ReduceMin(p,last) GlobalMaxPool(q) MaxPool<kernel_sh
 # These share their arithmetic with operators above. ORT's order of it overflows in other places.
 COMPOSED = """
     LayerNormalization GroupNormalization ReduceLogSumExp com.microsoft.SkipLayerNormalization
-    com.microsoft.SkipSimplifiedLayerNormalization GlobalLpPool
+    com.microsoft.SkipSimplifiedLayerNormalization GlobalLpPool com.microsoft.BiasAdd
+    com.microsoft.GroupNorm com.microsoft.SkipGroupNorm com.microsoft.EmbedLayerNormalization
 """
 
 
