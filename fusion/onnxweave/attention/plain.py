@@ -108,11 +108,15 @@ class _Unfolding:
         if "score_bias" in self._inputs:
             scores = add("Add", scores, self._cast(self._inputs["score_bias"], _FP32))
         if self._attributes.get_int("unidirectional"):
-            # The last query sees every key, even if there are more new keys than queries.
-            rows = self._positions(self._query)
-            is_last = add("Equal", rows, add("Sub", self._length(self._query), 1))
-            last = add("Where", is_last, self._length(self._key), add("Add", rows, self._past_keys))
-            future = add("Greater", self._positions(self._key), self._unsqueezed(last, 1))
+            rows = self._unsqueezed(self._positions(self._query), 1)
+            future = add("Greater", self._positions(self._key), add("Add", rows, self._past_keys))
+            if (
+                self._types["query"].shape[-2]
+                != self._types.get("key", self._types["query"]).shape[-2]
+            ):
+                # The last query sees every key, even if there are more new keys than queries.
+                is_earlier = add("Less", rows, add("Sub", self._length(self._query), 1))
+                future = add("And", future, is_earlier)
             mask = add("Where", future, float(_FP32.min), mask or 0.0)
         return self._attend(add("Add", scores, mask) if mask else scores)
 

@@ -69,7 +69,9 @@ def generate(nest: Nest | MatrixNest, style: Style, at_typical: Callable[[Size],
     if isinstance(nest, ProductNest):
         kernel = schedule_product(nest, emitter, at_typical, style.may_be_thin, style.may_be_small)
     elif isinstance(nest, AttentionNest):
-        kernel = schedule_attention(nest, emitter, at_typical, style.may_be_thin)
+        kernel = schedule_attention(
+            nest, emitter, at_typical, style.may_be_thin, style.may_be_small
+        )
     elif nest.column:
         kernel = Scheduled("", *schedule_rows(nest, emitter, at_typical, style.may_bound))
     else:

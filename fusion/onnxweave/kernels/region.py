@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from onnxweave.kernels.loops import Rows, TensorType
+from onnxweave.kernels.matrix.band import Band
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.matrix.tiles import Norm
 from onnxweave.kernels.operators.base import Operator
@@ -45,6 +46,7 @@ class Attention:
     product: int
     softmax: int
     zeroes_nan: bool
+    band: Band | None
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Tracer:
         def read(position: int, at: Index) -> Value:
             source = step.inputs[position]
             if source is None:
-                return _scalar(step.operator.operand(position))
+                return known_scalar(step.operator.operand(position))
             value = self.element(source, at)
             is_rounded = (step.outputs[0], source) in self._rounded_reads
             return self._rounded(value) if is_rounded else value
@@ -53,7 +53,7 @@ class Tracer:
         return step.operator.element(self.reader(step), index, step.outputs.index(tensor))
 
 
-def _scalar(operand: Operand) -> Value:
+def known_scalar(operand: Operand) -> Value:
     assert operand.contents is not None
     (number,) = operand.contents
     if isinstance(number, Expr):

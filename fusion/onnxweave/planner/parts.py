@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnxweave.attention.hiding import find_band
 from onnxweave.kernels.region import Attention, FoldedNorm, Move, Part, Route
 from onnxweave.planner.cone import Cone, Path
 from onnxweave.planner.kernel_facts import KernelFacts
@@ -36,7 +37,8 @@ def routed_parts(
             continue
         attention, partner = None, found[0][1].partner
         if chain := facts.chains.get(product):
-            attention = Attention(steps[chain.nodes[0]], steps[chain.softmax], chain.zeroes_nan)
+            first, softmax = steps[chain.nodes[0]], steps[chain.softmax]
+            attention = Attention(first, softmax, chain.zeroes_nan, find_band(chain, facts))
         norm, left = None, product.inputs[0]
         if left and left in cones and cones[left].rows and (unit := tiled_norm(product, facts)):
             norm = FoldedNorm(unit.form, numbers[unit.source])

@@ -52,7 +52,8 @@ class Kernels:
         gpu = target_of("sm_90" if has_mma else "sm_75", multiprocessors=multiprocessors)
         facts = KernelFacts.under(self._graph, self._shapes(self.dims), MatrixOptions(gpu, tf32))
         found = find_groups(self._graph, facts, {})
-        assert len(found.groups) == 1 and not found.skipped, found
+        left = [n for n in found.skipped if n.outputs[0] not in facts.on_host]
+        assert len(found.groups) == 1 and not left, [found.skipped[node] for node in left]
         self._facts = facts
         self.site = lift(found.groups[0], facts)
 

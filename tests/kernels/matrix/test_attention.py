@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
 
+from onnxweave.kernels.matrix import attention as schedules
+from onnxweave.kernels.matrix.attention_work import AttentionTile
+from onnxweave.sizes import Evaluator
 from tests.kernels.matrix.helpers import Kernels, graph, ints
 
 TURN = "t = Transpose<perm = [0, 1, 3, 2]>(k) "
@@ -24,10 +27,74 @@ def attention(rows, keys, size, value_size, turned=False, last="y = MatMul(p, v)
         ("float16", (150, 72, 32, 16, True), {"multiprocessors": 4}),
         ("bfloat16", (33, 70, 20, 64), {}),
         ("float16", (12, 9, 8, 8), {"has_mma": False}),
+        ("float", (20, 77, 8, 40), {"tf32": True}),
+        ("float", (10, 20, 160, 160), {"tf32": True}),
     ],
 )
 def test_tiles(kind, shape, target):
     assert "attend_tile" in Kernels(attention(*shape), kind, **target).check().text
+
+
+def with_tile(kernels, monkeypatch, **tile):
+    monkeypatch.setattr(schedules, "attention_tiles", lambda *_: {AttentionTile(**tile): None})
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("size", "tile"),
+    [
+        (80, {"rows": 32, "keys": 64}),
+        (160, {"rows": 32, "keys": 64, "stages": 1}),
+        (64, {"rows": 64, "keys": 128, "stacks": 2, "threads": 128}),
+    ],
+)
+def test_large_tiles_also_run_in_48_kb(size, tile, monkeypatch):
+    """V is computed, so it waits in registers while K is copied."""
+    text = attention(20, 264, size, size, last="w = Neg(v)  y = MatMul(p, w)")
+    with_tile(Kernels(text, "float16"), monkeypatch, **tile).check().check(tight=True)
+
+
+@pytest.mark.parametrize("last", ["y = MatMul(p, v)", ZEROES])
+def test_blocks_that_share_their_rows_join_the_keys(last, monkeypatch):
+    text = attention(18, "L", 24, 40, last=last)
+    kernels = with_tile(Kernels(text, dims={"L": 140}), monkeypatch, rows=32, keys=32, parts=3)
+    assert "KeysElsewhere" in kernels.text
+    feeds = kernels.feeds({"L": 140})
+    feeds["mask"][0, :, :, :100] = feeds["mask"][1, :, 0] = -np.inf
+    feeds["mask"][1, :, 2, 5], feeds["mask"][1, :, 3, 139] = np.nan, np.inf
+    feeds["v"][0, 0, 3, 2] = np.nan
+    kernels.check(feeds=feeds).check(L=4).check(L=0)
+
+
+def test_scores_that_keep_rising_or_lie_far_from_zero(monkeypatch):
+    kernels = with_tile(Kernels(attention(9, 200, 8, 8)), monkeypatch, rows=64, keys=16)
+    feeds = kernels.feeds({})
+    feeds["q"] = np.round(feeds["q"])  # So that large scores are exact.
+    feeds["k"] = np.round(feeds["k"])
+    for row, slope in enumerate([0.125, 0.25, 1, 64, -1]):
+        feeds["mask"][:, :, row] = slope * np.arange(200)
+    feeds["mask"][:, :, 5:] = np.array([-1e4, 1e4, -1e30, 3e38])[:, None]
+    kernels.check(feeds=feeds)
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_scaled_keys_are_still_copied(kind):
+    body = """c0 = Constant<value_float = 0.375>()  c = CastLike(c0, q)  a = Mul(q, c)
+        b = Mul(c, k)  t = Transpose<perm = [0, 2, 1]>(b)  s = MatMul(a, t)  d = Div(s, c)
+        p = Softmax(d)  y = MatMul(p, v)"""
+    kernels = Kernels(graph("q[2,12,16] k[2,20,16] v[2,20,16]", body, y=3), kind).check()
+    assert kernels.text.count("return Copy<") == 2 + (kind == "float16")
+
+
+def test_many_more_rows_than_expected_get_a_larger_tile():
+    body = "s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, v)"
+    kernels = Kernels(graph("q[12,S,64] t[12,64,S] v[12,S,64]", body, y=3), "float16", {"S": 128})
+    rows = []
+    for length in (128, 4096):
+        at = Evaluator(dict.fromkeys(kernels.site.region.typical, length))
+        (source,) = next(v for v in kernels.launches[0] if at(v.condition)).sources
+        rows.append(12 * length // at(source.blocks))
+    assert rows[0] <= 32 and rows[1] == 128
 
 
 @pytest.mark.parametrize("rows", [1, 9])

@@ -15,7 +15,7 @@ from onnxweave.kernels.matrix.offers import Offers
 from onnxweave.kernels.matrix.tiles import TILES, Schedule
 from onnxweave.kernels.matrix.work import issue_slot
 from tests.kernels.matrix.helpers import Kernels, graph
-from tests.kernels.matrix.test_attention import attention
+from tests.kernels.matrix.test_attention import attention, with_tile
 from tests.kernels.matrix.test_products import gemm
 
 CORES = {"fp32": {}, "tf32": {"tf32": True}, "fp16": {"kind": "float16"}}
@@ -77,12 +77,6 @@ def test_other_kernels(name):
     assert not hold(Kernels(text, kind), wanted, "sm_90").wasteful
 
 
-def test_attention_on_tensor_cores_wastes_sectors_only_on_its_mask():
-    """A quad of threads has eight scores of a row, whose fp16 mask is half a sector."""
-    traffic = hold(Kernels(attention(32, 128, 64, 64), "float16"), {"HMMA", "LDGSTS"}, "sm_90")
-    assert traffic.sectors_touched - traffic.sectors_needed == 32 * 128 * 2 // 32
-
-
 @pytest.mark.parametrize("name", ["plain", "norm"])
 def test_the_main_loop_has_no_more_instructions_than_the_model_of_time_counts(name, monkeypatch):
     if not sass.is_available():
@@ -111,3 +105,38 @@ def test_the_main_loop_has_no_more_instructions_than_the_model_of_time_counts(na
     assert counts["HMMA"] >= 16 and others <= charged / 256 / issue_slot(
         Unit.HALF, target_named("H100")
     )
+
+
+@pytest.mark.parametrize(
+    ("core", "size", "tile"),
+    [
+        ("fp16", 32, {"rows": 16, "keys": 128}),
+        ("fp16", 64, {"rows": 128, "keys": 64, "stacks": 2, "threads": 128}),
+        ("fp16", 80, {"rows": 64, "keys": 64, "parts": 2}),
+        ("tf32", 64, {"rows": 64, "keys": 32}),
+    ],
+)
+def test_attention_on_tensor_cores(core, size, tile, monkeypatch):
+    text = attention(tile["rows"], 384, size, size)
+    kernels = with_tile(Kernels(text, **CORES[core]), monkeypatch, **tile)
+    assert not hold(kernels, {"HMMA", "LDGSTS", "LDSM", "LDG"}, "sm_80").wasteful
+
+
+@pytest.mark.parametrize(("rows", "stacks"), [(128, 2), (32, 1)])
+def test_attentions_loop_has_about_the_instructions_that_are_counted(rows, stacks, monkeypatch):
+    if not sass.is_available():
+        pytest.skip("needs nvdisasm")
+
+    def source(keys):
+        kernels = Kernels(attention(rows, keys, 64, 64), "float16")
+        tile = {"rows": rows, "keys": 128 // stacks, "stacks": stacks}
+        return with_tile(kernels, monkeypatch, **tile).launches[0][0].sources[0]
+
+    short, long = source(512), source(512 + 128 // stacks)
+    code = sass.disassemble(assemble(compile_ptx(long.text, long.arch), "sm_80"), "kernel")
+    vote = next(n for n, one in enumerate(code) if one.opcode == "VOTE")
+    rescaling = next(one.target - n for n, one in enumerate(code) if n > vote and one.target)
+    counts = next(loop for loop in in_loops(code) if loop["HMMA"])
+    charged = (long.work.issued - short.work.issued) // long.blocks - 2 * rows * 128 // stacks * 128
+    slots = charged / 256 / issue_slot(Unit.HALF, target_named("H100"))
+    assert 0.8 * slots < counts.total() - counts["HMMA"] - rescaling <= slots

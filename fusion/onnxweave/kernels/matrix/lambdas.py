@@ -147,16 +147,6 @@ class Lambdas:
                 writer.line(f"if (!({' && '.join(inside.values())})) return;")
             self._emitter.stores(stores, self._patch(axes, shape))
 
-    def scorer(self, score: Value, row: Axis, key: Axis, widest: int) -> int:
-        """Returns the number of keys that one call takes."""
-        writer, width = self._writer, self._width(key, widest)
-        with self._lambda("score", f", float* {SUMS}", width):
-            lanes = self._patch((row, key), (1, width), clamped="xy")
-            names = [writer.variable("float", name) for name in self._emitter.value(score, lanes)]
-            for lane, name in enumerate(names):
-                writer.line(f"{SUMS}[{lane}] = {name};")
-        return width
-
     @contextmanager
     def _lambda(self, name: str, parameters: str, elements: int) -> Iterator[None]:
         writer, before = self._writer, self._writer.instructions

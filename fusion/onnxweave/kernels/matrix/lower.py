@@ -136,6 +136,7 @@ class _Lowering:
             score=scores[0],
             values=values,
             zeroes_nan=attention.zeroes_nan,
+            band=attention.band,
             stores=stores,
             target=region.target,
             setting=self._part.setting,

@@ -9,6 +9,7 @@ from onnx_ir import DataType
 
 from onnxweave.kernels.indexing import column_index
 from onnxweave.kernels.loops import Axis, Reduce, Register, Store, Value, walk
+from onnxweave.kernels.matrix.band import Band
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.matrix.tiles import Norm, Problem
 from onnxweave.sizes import loop_index
@@ -89,6 +90,7 @@ class AttentionNest:
     score: Value
     values: Value
     zeroes_nan: bool  # Whether a row with every key hidden gives zeros.
+    band: Band | None
     stores: tuple[Store, ...]
     target: MatrixOptions
     setting: Mapping[str, int]
