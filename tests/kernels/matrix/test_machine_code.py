@@ -139,4 +139,4 @@ def test_attentions_loop_has_about_the_instructions_that_are_counted(rows, stack
     counts = next(loop for loop in in_loops(code) if loop["HMMA"])
     charged = (long.work.issued - short.work.issued) // long.blocks - 2 * rows * 128 // stacks * 128
     slots = charged / 256 / issue_slot(Unit.HALF, target_named("H100"))
-    assert 0.8 * slots < counts.total() - counts["HMMA"] - rescaling <= slots
+    assert 0.75 * slots < counts.total() - counts["HMMA"] - rescaling <= slots

@@ -21,7 +21,7 @@ from onnxweave.sizes import Size, ceil_div, evaluate, less, maximum, minimum
 # Of a thread, as the machine code has them.
 _WEIGHT_INSTRUCTIONS = 5  # From a score to its packed weight.
 _ROW_INSTRUCTIONS = 8  # For each row in each step.
-_STEP_INSTRUCTIONS = 40
+_STEP_INSTRUCTIONS = 24
 _VECTOR_INSTRUCTIONS = 9  # To copy 16 bytes.
 _SURVEY_INSTRUCTIONS = 24  # To load 16 bytes and find the largest number in them.
 _SOFTMAX_INSTRUCTIONS = 12  # For a score of the kernel for one row.
