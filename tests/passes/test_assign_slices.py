@@ -66,6 +66,15 @@ def test_other_indices_stay(indices, reduction, tmp_path):
     assert not rewritten(model, tmp_path).rewrites
 
 
+def test_one_assignment_after_another(tmp_path):
+    """As YOLOv5 decodes its boxes."""
+    body = "a = Neg(u) s = ScatterND(x, i, a) b = Abs(u) t = ScatterND(s, j, b) y = Tanh(t)"
+    places = {"i": box((50, 8), S[:], S[:2]), "j": box((50, 8), S[:], S[2:4])}
+    fused = fuse(model_of("float[50,8] x, float[50,2] u", body, "y", 17, **places), tmp_path)
+    assert fused.report["launches"]["after"] == 1
+    fused.check(x=normal(50, 8), u=normal(50, 2))
+
+
 def test_dynamic_slices_leave_no_indices_behind(tmp_path):
     """`x[:, past : past + new] = u`, where the updates take their shape from the indices."""
     body = """

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -45,8 +46,7 @@ class _Slice:
         return self.start, self.count, self.extent - self.start - self.count
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(NamedTuple):
     node: ir.Node
     slices: tuple[_Slice, ...]
 
@@ -61,22 +61,24 @@ def find_assignments(graph: ir.Graph, facts: Facts, policy: Policy) -> list[Assi
 
 
 def assign_slices(assignments: Sequence[Assignment], facts: Facts, editor: Editor) -> str:
-    for assignment in assignments:
-        editor.move_before(node := assignment.node)
-        data, indices, updates = node.inputs
-        assert data and indices and updates
-        leading = facts.types[indices].shape[:-1]
-        wanted = (*leading, *facts.types[data].shape[len(assignment.slices) :])
-        if facts.types[updates].shape != wanted:  # They are equal on every run that ORT accepts.
+    # One's result may be the next one's input, and the facts do not know the new value.
+    kinds = [[facts.types[value] for value in one.node.inputs if value] for one in assignments]
+    for (node, slices), (whole, indices, given) in zip(assignments, kinds, strict=True):
+        editor.move_before(node)
+        data, _, updates = node.inputs
+        assert data and updates
+        leading = indices.shape[:-1]
+        if given.shape != (wanted := (*leading, *whole.shape[len(slices) :])):
+            # They are equal on every run that ORT accepts.
             updates = editor.add("Reshape", updates, _spelled(wanted, facts, editor))
         for axis in reversed([axis for axis, extent in enumerate(leading) if extent == 1]):
             updates = editor.along("Squeeze", updates, axis)
-        for axis in (axis for axis, one in enumerate(assignment.slices) if one.source is None):
+        for axis in (axis for axis, one in enumerate(slices) if one.source is None):
             updates = editor.along("Unsqueeze", updates, axis)
-        if _suits_mask(assignment.slices) and facts.types[data].dtype in FLOATS:
-            result = _masked(data, updates, assignment.slices, len(facts.types[data].shape), editor)
+        if _suits_mask(slices) and whole.dtype in FLOATS:
+            result = _masked(data, updates, slices, len(whole.shape), editor)
         else:
-            result = _assigned(data, updates, list(enumerate(assignment.slices)), facts, editor)
+            result = _assigned(data, updates, list(enumerate(slices)), facts, editor)
         editor.replace(node, editor.add("Identity", result))
     remove_unused(editor.graph)
     _measure_nothing_idle(facts, editor)
