@@ -31,6 +31,10 @@ struct Lines {
     const u32 line = min(AlongDepth ? outer : k, last), place = AlongDepth ? k : outer;
     return start + line * pitch + (is_swizzled ? place ^ line % 8 * 8 : place);
   }
+
+  // Because of `last`, a place is no fixed number of bytes beyond another.
+  static INLINE uint2 offset(u32 outer, u32 k) { return {outer, k}; }
+  INLINE T* beyond(uint2 from, u32 outer, u32 k) const { return at(from.x + outer, from.y + k); }
 };
 
 // The keys of a unit, as rows of the present cache. Whatever the lengths say, they are in bounds.

@@ -15,7 +15,7 @@ struct Fragment {
 // An mma takes its operands from consecutive registers. So a fragment that `IsRight` is loaded in
 // another order, which saves moving it.
 template <typename P, bool IsRight>
-INLINE u32 fragment_offset(u32 outer, u32 k) {
+INLINE auto fragment_offset(u32 outer, u32 k) {
   const u32 lane = threadIdx.x % 32, line = lane % 8, low = lane / 8 % 2, high = lane / 16;
   const u32 outer_half = outer + (IsRight ? high : low) * 8;
   const u32 depth_half = k + (IsRight ? low : high) * P::chunk;
@@ -25,8 +25,8 @@ INLINE u32 fragment_offset(u32 outer, u32 k) {
 }
 
 // The fragment that lies (outer, k) beyond the one at `offset`. See `Panel::beyond`.
-template <bool IsRight, typename P>
-INLINE Fragment load_fragment_beyond(P panel, u32 offset, u32 outer, u32 k) {
+template <bool IsRight, typename P, typename Offset>
+INLINE Fragment load_fragment_beyond(P panel, Offset offset, u32 outer, u32 k) {
   constexpr bool is_tf32 = is_same<typename P::Element, float>;
   constexpr int second = IsRight ? 2 : 1, third = IsRight ? 1 : 2;
   Fragment f;
