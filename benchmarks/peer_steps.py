@@ -6,6 +6,7 @@ error is left in place of RESULT, with the suffix .failed.
 
 from __future__ import annotations
 
+import importlib
 import logging
 import sys
 import tempfile
@@ -55,9 +56,9 @@ def _quick_transformers(source: Path, result: Path, model_type: str) -> None:
 
 def _mend_unet_heads() -> None:
     """ORT 1.32 calls int() on an array of one element, which NumPy 2.4 refuses."""
-    from onnxruntime.transformers.fusion_attention_unet import FusionAttentionUnet
-
-    given = FusionAttentionUnet.get_num_heads
+    importlib.import_module("onnxruntime.transformers.optimizer")  # It imports by bare names.
+    fusion = sys.modules["fusion_attention_unet"].FusionAttentionUnet
+    given = fusion.get_num_heads
 
     def heads(self: Any, reshape: onnx.NodeProto, is_torch2: bool = False) -> Any:
         try:
@@ -65,7 +66,7 @@ def _mend_unet_heads() -> None:
         except TypeError:
             return self.model.get_constant_value(self.model.get_parent(reshape, 1).input[2]).item()
 
-    FusionAttentionUnet.get_num_heads = heads
+    fusion.get_num_heads = heads
 
 
 def _fp16(source: Path, result: Path) -> None:

@@ -5,6 +5,7 @@ from benchmarks.gpu_checks import (
     bandwidth,
     decode,
     gpu_tests,
+    layers,
     matrix,
     preemption,
     speed,
@@ -17,6 +18,7 @@ from benchmarks.pairs import on_gpu
 CHECKS = (
     Check("tests", gpu_tests.parts, share=15, patience_seconds=120),
     Check("agreement", agreement.parts, share=10),
+    Check("layers", layers.parts, share=15),
     Check("decode", decode.parts, share=15, patience_seconds=300),
     Check("whole-model", whole_model.parts, share=10, patience_seconds=240),
     Check("time-model", time_model.parts, share=10, conclude=time_model.conclusions),

@@ -24,9 +24,11 @@ def close(subject: str, found: Sequence[Array], expected: Sequence[Array]) -> Fi
     return _compare(subject, found, expected, exact=False)
 
 
-def as_original(subject: str, found: Sequence[Array], expected: Sequence[Array]) -> Finding:
+def as_original(
+    subject: str, found: Sequence[Array], expected: Sequence[Array], tf32: bool = False
+) -> Finding:
     """By the rule that every optimisation is verified with."""
-    has_halves = any(array.dtype == np.float16 for array in expected)
+    has_halves = tf32 or any(array.dtype == np.float16 for array in expected)
     names = [f"output {number}" for number in range(len(expected))]
     verdict = compare(names, found, expected, HALF_TOLERANCE if has_halves else FLOAT_TOLERANCE)
     detail = verdict.problem or f"relative error {verdict.error:.1e}"

@@ -10,20 +10,18 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
 import onnxweave
 from benchmarks.decoding import PAST, PRESENT, Arrays, Layout
 from benchmarks.gpu_checks.device import Device
 from benchmarks.gpu_checks.outcome import IN_DRAM, Outcome, Parts
 from benchmarks.gpu_checks.race import OURS, ROUNDS, TORCH_COMPILE, TORCH_GRAPH, Entrant, Race
+from benchmarks.gpu_checks.stored import Stored
 from benchmarks.gpu_checks.target import Target
 from benchmarks.gpu_checks.torch_decoder import step_in_torch
 from models.decoders import Decoder, write_decoder
 from onnxweave.cuda.targets import capability
-from onnxweave.measure.programs import Program, ProgramWriter
-from onnxweave.runtime.decode import decode_plan
-from onnxweave.runtime.format import DOMAIN
+from onnxweave.measure.programs import Program
 from onnxweave.weaver.early import FIRST_TARGET
 
 SMOLLM2 = Decoder(30, 576, 1536, 9, 3, 64, 49152, 8192, is_tied=True)
@@ -55,7 +53,8 @@ class _Token:
         return f"{self._precision} token on {cached}"
 
     def against(self, rival: str, cached: int) -> Outcome:
-        race, subject, feeds = self._race, self.subject(cached), self._feeds(cached)
+        race, feeds = self._race, self._feeds(cached)
+        subject = f"{self.subject(cached)}, against {rival}"
         (expected,) = onnxweave.session(self._original, "cpu").run(["logits"], feeds)
 
         def in_torch() -> Any:
@@ -64,10 +63,12 @@ class _Token:
 
         entrants = {OURS: self._ours(feeds, is_early=False)}
         if rival != EARLY:
-            return race.against_torch(subject, entrants[OURS], rival, in_torch, expected, [IN_DRAM])
+            return race.against_torch(
+                subject, entrants[OURS], {rival: in_torch}, expected, [IN_DRAM]
+            )
         if has_early := capability(race.target.gpu.arch) >= FIRST_TARGET:
             entrants[EARLY] = self._ours(feeds, is_early=True)
-        outcome = race.run(f"{subject}, against {rival}", entrants, expected, [IN_DRAM])
+        outcome = race.run(subject, entrants, expected, [IN_DRAM])
         outcome.skipped += [] if has_early else [f"{EARLY}: they need sm_{FIRST_TARGET}"]
         return outcome
 
@@ -102,20 +103,7 @@ class _Token:
 
 def _program(model: onnx.ModelProto, feeds: Arrays) -> tuple[Program, Arrays, dict[str, str]]:
     """With its inputs, and the buffers of the present, which are the past's."""
-    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    # ORT folds these when it loads the model. A tied embedding of 4 bits has one.
-    views = [n for n in model.graph.node if n.op_type == "Reshape" and stored.keys() >= {*n.input}]
-    stored |= {
-        node.output[0]: stored[node.input[0]].reshape(stored[node.input[1]]) for node in views
-    }
-    writer = ProgramWriter(inputs := {**stored, **feeds})
-    for node in (node for node in model.graph.node if node not in views):
-        if node.domain != DOMAIN:
-            raise onnxweave.Error(f"ONNX Runtime's {node.op_type} cannot be replayed alone")
-        code, _, *operands = node.input
-        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        plan = decode_plan(attributes, [writer.tensors[name].shape for name in operands])
-        writer.call(plan, stored[code].tobytes(), operands, node.output)
+    writer = (stored := Stored.of(model, feeds)).writer
     pasts = (name for name in feeds if name.startswith(PAST))
     shared = {writer.tensors[name.replace(PAST, PRESENT)].name: name for name in pasts}
-    return writer.finish(["logits"]), inputs, shared
+    return writer.finish(["logits"]), stored.inputs, shared

@@ -30,6 +30,7 @@ from onnxweave.cost.work import Unit, Work
 from onnxweave.cuda.blas import Blas, Gemm, open_blas
 from onnxweave.errors import Unsupported
 from onnxweave.kernel import Kernel
+from onnxweave.kernels.generate import Source
 from onnxweave.kernels.lower import scratch_bytes
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators import PRODUCTS
@@ -221,11 +222,20 @@ class Contest:
 
         def bind(variant: Variant, arrays: Arrays) -> Launch:
             (source,) = variant.sources
-            member = build.member(source)
+            member, at = build.member(source), region.at_typical
             tensors = scratch | {number: arrays[str(value.name)] for number, value in values}
-            grid = region.at_typical(source.blocks), 1, 1
-            kernel = Kernel(member.ptx, member.entry, grid, (source.threads, 1, 1))
-            return self._device.prepared(Call(kernel, tuple(tensors[n] for n in source.tensors)))
+            shape = (at(source.blocks), 1, 1), (source.threads, 1, 1), source.shared_bytes
+            scalars = (np.dtype(f"u{b // 8}").type(at(size) % 2**b) for size, b in source.scalars)
+            arguments = *(tensors[n] for n in source.tensors), *own_memory(source), *scalars
+            return self._device.prepared(Call(Kernel(member.ptx, member.entry, *shape), arguments))
+
+        @functools.cache
+        def own_memory(source: Source) -> tuple[Array, ...]:
+            if not source.counters:
+                return ()
+            counters = np.zeros(source.counters, np.uint32)
+            self._device.upload(self._device.address(counters), counters)
+            return counters, np.empty(region.at_typical(source.scratch_bytes), np.uint8)
 
         def step(variant: Variant) -> Step:
             work = variant.sources[0].work.map_sizes(region.at_typical)
@@ -233,7 +243,11 @@ class Contest:
                 functools.partial(bind, variant), functools.partial(launch_time, [work]), work
             )
 
-        return [step(variant) for variant in typical_variants(site)]
+        def fitting(variant: Variant) -> Variant:
+            fits = variant.sources[0].shared_bytes <= self._gpu.chip.block_shared_bytes
+            return variant if fits else variant.tight or variant
+
+        return [step(fitting(variant)) for variant in typical_variants(site)]
 
 
 def _prediction(form: Form, case: Case, gpu: gpus.Target) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.gpu_checks.compare import as_original, identical
@@ -21,6 +21,9 @@ from onnxweave.measure.timing import samples_in_turn
 ROUNDS, WARM_UP_ROUNDS = 200, 20
 OURS, TORCH_GRAPH, TORCH_COMPILE = "onnxweave", "torch graph", "torch.compile"
 
+# It gives a function of tensors on the GPU, and its arguments.
+TorchModel = Callable[[], tuple[Callable[..., Any], Sequence[Array]]]
+
 
 @dataclass(frozen=True)
 class Entrant:
@@ -28,6 +31,7 @@ class Entrant:
     result: Callable[[], Array]  # Of the last replay.
     launches: int = 0  # PyTorch's are not counted.
     predicted_us: float | None = None
+    runs: int = 1  # In one replay. The other figures are of one run.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Race:
     target: Target
     device: Device
     rounds: int
+    tf32: bool = False  # Whether fp32 products may round to it.
 
     def run(
         self,
@@ -48,8 +53,9 @@ class Race:
             self.device.synchronize()
             entrant.replay()
             result = self._result(entrant)
-            outcome.findings.append(as_original(f"{subject}, {name}", [result], [expected]))
-            if outcome.findings[-1].passed:
+            finding = as_original(f"{subject}, {name}", [result], [expected], self.tf32)
+            outcome.findings.append(finding)
+            if finding.passed:
                 right[name] = result
         for place in places:
             timers = [self.device.timer_with_weights(place, entrants[n].replay) for n in right]
@@ -57,7 +63,8 @@ class Race:
             for name, times in zip(right, samples, strict=True):
                 launches, predicted = entrants[name].launches, entrants[name].predicted_us
                 more = {"weights_in": place, "predicted_us": predicted}
-                outcome.timings.append(Timing.of(subject, name, launches, times, **more))
+                each = [time / entrants[name].runs for time in times]
+                outcome.timings.append(Timing.of(subject, name, launches, each, **more))
         # A counter that is left set, or a rare race, shows only now.
         for name in (name for name in right if entrants[name].launches):
             again = [self._result(entrants[name])]
@@ -68,27 +75,36 @@ class Race:
         self,
         subject: str,
         ours: Entrant,
-        rival: str,
-        model: Callable[[], tuple[Callable[..., Any], Sequence[Array]]],
+        rivals: Mapping[str, TorchModel],
         expected: Array,
         places: Sequence[str] = (IN_L2, IN_DRAM),
     ) -> Outcome:
-        """`model` gives a function of tensors on the GPU, and its arguments."""
+        """Each rival makes as many runs as ours."""
         entrants, skipped = {OURS: ours}, []
-        try:
-            if not (self.target.is_hardware and importlib.util.find_spec("torch")):
-                raise Unsupported("it needs PyTorch, and a GPU")
-            entrants[rival] = _torch(*model(), self.device, compiled=rival == TORCH_COMPILE)
-        except Exception as error:  # PyTorch's errors share no narrower base.
-            skipped.append(f"{rival}: {error}")
-        outcome = self.run(f"{subject}, against {rival}", entrants, expected, places)
+        for rival, model in rivals.items():
+            try:
+                if not (self.target.is_hardware and importlib.util.find_spec("torch")):
+                    raise Unsupported("it needs PyTorch, and a GPU")
+                entrant = _torch(*model(), self.device, compiled=rival == TORCH_COMPILE)
+                entrants[rival] = replace(entrant, runs=ours.runs)
+            except Exception as error:  # PyTorch's errors share no narrower base.
+                skipped.append(f"{subject}, {rival}: {error}")
+        outcome = self.run(subject, entrants, expected, places)
         outcome.skipped += skipped
         return outcome
 
     def ours(
-        self, program: Program, inputs: Mapping[str, Array], shared: Mapping[str, str]
+        self,
+        program: Program,
+        inputs: Mapping[str, Array],
+        shared: Mapping[str, str],
+        runs: int = 1,
+        weights: Collection[str] = (),
     ) -> Entrant:
-        """`shared` has the program's buffers that are an input's. The result is its first."""
+        """`shared` has the program's buffers that are an input's. The result is its first.
+
+        Each of the `runs` has a copy of the `weights` to itself.
+        """
         stream, output = self.device, program.outputs[0]
         addresses = {name: stream.copy_of(array) for name, array in inputs.items()}
         for buffer in program.buffers:
@@ -99,13 +115,17 @@ class Race:
             )
         load = functools.cache(lambda code: load_code(stream, code, self.target.gpu.arch))
         launches = []
-        for step in program.steps:
-            assert isinstance(step, KernelStep)
-            kernel, values = (load(step.code), step.entry), bound(step.arguments, addresses)
-            launches.append(stream.launcher(*kernel, step.shape, values, step.starts_early))
+        for _ in range(runs):
+            addresses |= {name: stream.copy_of(inputs[name]) for name in weights}
+            for step in program.steps:
+                assert isinstance(step, KernelStep)
+                kernel, values = (load(step.code), step.entry), bound(step.arguments, addresses)
+                launches.append(stream.launcher(*kernel, step.shape, values, step.starts_early))
         stream.synchronize()
-        fetch = addresses[output.name], output.shape, output.dtype
-        return Entrant(stream.graph(launches), lambda: stream.download(*fetch), len(launches))
+        fetch = functools.partial(
+            stream.download, addresses[output.name], output.shape, output.dtype
+        )
+        return Entrant(stream.graph(launches), fetch, len(program.steps), runs=runs)
 
     def _result(self, entrant: Entrant) -> Array:
         self.device.synchronize()

@@ -43,9 +43,8 @@ def parts(target: Target, encoder: Encoder | None = None, rounds: int = ROUNDS) 
     def against(rival: str) -> Outcome:
         original, x = session(model.in_onnx().SerializeToString(), "cpu"), model.sample()
         ours, (expected,) = race.ours(*tuned(), shared={}), original.run(None, {"x0": x})
-        return race.against_torch(
-            "encoder", ours, rival, lambda: (model.in_torch("cuda"), [x]), expected
-        )
+        rivals = {rival: lambda: (model.in_torch("cuda"), [x])}
+        return race.against_torch(f"encoder, against {rival}", ours, rivals, expected)
 
     return {rival: partial(against, rival) for rival in (TORCH_GRAPH, TORCH_COMPILE)}
 
