@@ -16,13 +16,13 @@ from benchmarks.gpu_checks.outcome import Check
 from benchmarks.pairs import on_gpu
 
 CHECKS = (
-    Check("tests", gpu_tests.parts, share=15, patience_seconds=120),
+    Check("tests", gpu_tests.parts, share=10, patience_seconds=120),
     Check("agreement", agreement.parts, share=10),
     Check("layers", layers.parts, share=15),
-    Check("decode", decode.parts, share=15, patience_seconds=300),
+    Check("decode", decode.parts, share=10, patience_seconds=300),
     Check("whole-model", whole_model.parts, share=10, patience_seconds=240),
     Check("time-model", time_model.parts, share=10, conclude=time_model.conclusions),
-    Check("matrix", matrix.of_models, share=10, summarise=matrix.means),
+    Check("matrix", matrix.of_models, share=5, summarise=matrix.means),
     Check("speed", speed.parts, share=5),
     Check("bandwidth", bandwidth.parts, share=5),
     Check("preemption", preemption.parts, share=5),

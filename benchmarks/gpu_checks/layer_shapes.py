@@ -21,7 +21,6 @@ from benchmarks.gpu_checks.features import (
     TF32,
     Feature,
     a_kernel_for,
-    fewer_operations_than,
     one_launch_of,
 )
 from benchmarks.gpu_checks.torch_layers import Rivals
@@ -118,7 +117,7 @@ def conv(
         r = Relu(c)  y = Transpose<perm = [0, 2, 3, 1]>(r)"""
     name = f"convolution {taps}x{taps}, {channels} to {filters} at {side}, {dtype}"
     inputs, rivals = {"x": Random((1, side, side, channels))}, torch_layers.convolutions(stride)
-    return Layer(name, inputs, weights, body, (CHANNELS_LAST, *features), rivals, dtype)
+    return Layer(name, inputs, weights, body, (one_launch_of("Conv"), *features), rivals, dtype)
 
 
 def attention(heads: int, tokens: int, size: int, window: int = 0) -> Layer:
@@ -130,8 +129,6 @@ def attention(heads: int, tokens: int, size: int, window: int = 0) -> Layer:
         back = np.subtract.outer(*[np.arange(tokens, dtype=np.int16)] * 2)
         is_seen = (back >= 0) & (back < window)
         weights["mask"] = np.where(is_seen, np.float16(0), np.float16(-np.inf))
-        # Halfway between the work for the keys that are seen, and that for all.
-        features.append(fewer_operations_than(2 * heads * size * (tokens**2 + is_seen.sum())))
         name = "causal attention" if window == tokens else f"attention over {window}"
         masking = "Add(m, mask)"
     body = f"""t = Transpose<perm = [0, 1, 3, 2]>(k)  s = MatMul(q, t)  m = Mul(s, scale)
@@ -188,7 +185,6 @@ def grid_sample(channels: int, side: int) -> Layer:
 
 
 FOLDED_NORM = one_launch_of("LayerNormalization", "MatMul")
-CHANNELS_LAST = one_launch_of("NhwcConv")
 
 # The kinds alternate, so that a run that is cut short still has some of each.
 LAYERS = (

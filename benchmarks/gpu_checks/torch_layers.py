@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
@@ -65,15 +66,14 @@ def attentions(is_causal: bool, has_mask: bool) -> Rivals:
     """A window reaches these only as a mask, which flash attention does not take."""
 
     def rival(backend: str, torch: Any, t: SimpleNamespace) -> Run:
-        from torch.nn.attention import SDPBackend, sdpa_kernel
-
+        kernels = importlib.import_module("torch.nn.attention")
         attend, mask = (
             torch.nn.functional.scaled_dot_product_attention,
             t.mask if has_mask else None,
         )
 
         def run() -> Any:
-            with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
+            with kernels.sdpa_kernel(getattr(kernels.SDPBackend, f"{backend}_ATTENTION")):
                 return attend(t.q, t.k, t.v, mask, is_causal=is_causal)
 
         return run

@@ -1,6 +1,7 @@
 """The check's logic in the emulator, and its rivals on the CPU where PyTorch is installed."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -87,11 +88,11 @@ def test_a_kernel_that_is_not_reached_fails_only_on_the_gpu_that_it_was_chosen_f
 @pytest.mark.parametrize("layer", TINY, ids=named)
 def test_the_rivals_compute_the_layer(layer):
     pytest.importorskip("torch")
-    only_on_a_gpu = ("cuDNN, fused", "efficient attention", "cudnn attention")
-    rivals = [rival for name, rival in layer.rivals.items() if name not in only_on_a_gpu]
-    if not rivals:
-        pytest.skip("its rivals run only on a GPU")
-    for rival in rivals:
+    for name, rival in layer.rivals.items():
+        if name == "cuDNN, fused":  # The CPU has no such operator, and one kernel for attention.
+            continue
+        if "attention" in name:
+            rival = partial(rival.func, "FLASH")
         (run,) = prepared(rival, layer.feeds, layer.constants, "cpu", 1)
         finding = as_original(layer.name, [run().numpy()], [layers.expected_of(layer)])
         assert finding.passed, finding.detail

@@ -9,6 +9,7 @@ import pytest
 from benchmarks.gpu_checks.matrix import LIBRARY, OWN, TUNED, Contest, means
 from benchmarks.gpu_checks.matrix_shapes import attention, conv, dense
 from benchmarks.gpu_checks.outcome import IN_DRAM, IN_L2
+from onnxweave.cost.work import Work
 from tests.benchmarks import helpers
 
 
@@ -76,6 +77,12 @@ def test_the_epilogue_is_counted_for_the_library():
     assert [(t.subject, t.weights_in, t.median_us) for t in means(outcome.timings)][::3] == [
         ("geometric mean of 3, fp32", place, helpers.TICK_US) for place in (IN_L2, IN_DRAM)
     ]
+
+
+def test_a_split_sum_gets_counters_that_it_leaves_ready_for_the_next_run():
+    outcome = contest(None, None, [dense("a", 24, 16, 2048)])
+    assert outcome.passed and {timing.launches for timing in outcome.timings} == {1}
+    assert all(Work(*t.work[0]).blocks > 2 for t in outcome.timings if t.candidate == OWN)
 
 
 class CachingDriver(helpers.GraphDriver):
