@@ -218,3 +218,15 @@ def test_a_model_in_fp16_is_left_as_it_is(tmp_path):
     found = converted(parse(text, w=normal(16, 16, dtype=np.float16)), tmp_path)
     assert found.done.model is found.done.original
     assert "no node computes in fp32" in found.done.summary({})
+
+
+def test_the_weights_of_orts_group_norm_stay_fp32(tmp_path):
+    text = """g (float[1,4,4,8] x) => (float[1,4,4,8] y) {
+        a = com.microsoft.NhwcConv(x, first)
+        b = com.microsoft.SkipGroupNorm<groups=2, activation=1>(a, scale, shift, a, bias)
+        y = com.microsoft.NhwcConv(b, last)
+    }"""
+    weights = {name: normal(8, 1, 1, 8, seed=len(name)) for name in ("first", "last")}
+    weights |= {name: normal(8, seed=ord(name[1])) for name in ("scale", "shift", "bias")}
+    found = converted(parse(text, **weights), tmp_path)
+    assert found.weights == dict.fromkeys(weights, HALF) | {"scale": FLOAT, "shift": FLOAT}

@@ -51,7 +51,8 @@ DECISIONS = _names(
 )
 MASKS = {"Attention": 3, "com.microsoft.Attention": 5, "com.microsoft.MultiHeadAttention": 5}
 
-_WITH_SCALES = _names("Resize Upsample")
+# Scales. ORT's group norms declare fp16 ones too, but refuse them when they run.
+_ALWAYS_FLOAT = dict.fromkeys(_names("Resize Upsample", "GroupNorm SkipGroupNorm"), (1, 2))
 _STATISTICS = dict.fromkeys(NORMS, (1, 2)) | {"com.microsoft.SkipGroupNorm": ()}
 _STATISTICS["com.microsoft.EmbedLayerNormalization"] = ()
 _OF_ONE_TYPE = NORMS | _names("Add Concat Conv ConvTranspose Div Gemm MatMul Mul Sub")
@@ -87,8 +88,8 @@ class Floats:
 
     def operands(self, node: ir.Node) -> dict[int, ir.Value]:
         """By position, the inputs that change their type with the node."""
-        inputs = node.inputs[:1] if operator_name(node) in _WITH_SCALES else node.inputs
-        found = {place: value for place, value in enumerate(inputs) if value and value in self}
+        wide = _ALWAYS_FLOAT.get(operator_name(node), ())
+        found = {p: v for p, v in enumerate(node.inputs) if v and v in self and p not in wide}
         return {} if node.op_type == "Pow" and 0 not in found else found
 
     def results(self, node: ir.Node, unknown: bool = False) -> list[ir.Value]:
