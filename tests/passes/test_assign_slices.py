@@ -93,7 +93,7 @@ def test_dynamic_slices_leave_no_indices_behind(tmp_path):
     def feeds(past, new):
         return {"x": normal(3, 7, 4), "u": normal(3, new, 4), "past": np.zeros(past, np.uint8)}
 
-    for past, new in [(0, 7), (0, 2), (2, 3), (6, 1)]:
+    for past, new in [(0, 7), (0, 2), (2, 3), (6, 1), (9, 0)]:
         fused.check(feeds(past, new))
     with pytest.raises(Exception, match="Split"):
         fused.emulated.run(None, feeds(6, 2))

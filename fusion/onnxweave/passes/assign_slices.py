@@ -129,6 +129,8 @@ def _slice(position: Size, point: Index, counts: Shape, extent: Size) -> _Slice:
         start, last = start + extent, last + extent
     elif not sizes.is_nonnegative(start):
         raise UnknownValue
+    if not isinstance(count, int):  # An empty slice may start anywhere.
+        start = sizes.minimum(start, extent)
     one = _Slice(extent, start, step, count, source)
     # Where a dynamic slice does not fit, Split refuses its sizes.
     if (
