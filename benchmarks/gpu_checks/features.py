@@ -47,7 +47,7 @@ def one_launch_of(*operators: str) -> Feature:
 
 def fewer_operations_than(count: float) -> Feature:
     def shows(_: StoredCall, launch: Launch) -> bool:
-        return 0 < sum(_SIZE(work.issued or work.operations) for work in launch.work) < count
+        return 0 < sum(_SIZE(work.operations) for work in launch.work) < count
 
     return Feature("a kernel that skips hidden tiles", shows)
 

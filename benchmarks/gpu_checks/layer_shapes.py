@@ -21,11 +21,14 @@ from benchmarks.gpu_checks.features import (
     TF32,
     Feature,
     a_kernel_for,
+    fewer_operations_than,
     one_launch_of,
 )
 from benchmarks.gpu_checks.torch_layers import Rivals
 
 _HEADER = '<ir_version: 9, opset_import: ["": 20, "com.microsoft": 1]>'
+_CAUSAL = """shape = Shape(q)  count = Gather(shape, two)  keys = Range(zero, count, one)
+    rows = Unsqueeze(keys, last)  seen = LessOrEqual(keys, rows)  z = Where(seen, m, hidden)"""
 
 
 @dataclass(frozen=True)
@@ -120,21 +123,40 @@ def conv(
     return Layer(name, inputs, weights, body, (one_launch_of("Conv"), *features), rivals, dtype)
 
 
-def attention(heads: int, tokens: int, size: int, window: int = 0) -> Layer:
-    """A query sees its own key and the `window` - 1 before it. With no window, it sees all."""
-    inputs = dict.fromkeys("qkv", Random((1, heads, tokens, size)))
-    weights = {"scale": np.array(size**-0.5, np.float16)}
-    features, name, masking = [one_launch_of("Softmax", "MatMul")], "attention", "Identity(m)"
+def attention(
+    heads: int,
+    tokens: int,
+    size: int,
+    *more: Feature,
+    window: int = 0,
+    is_computed: bool = False,
+    dtype: str = "float16",
+) -> Layer:
+    """A query sees its own key and the `window` - 1 before it. With no window, it sees all.
+
+    If the causal mask `is_computed`, the length is dynamic, and no tensor holds the mask.
+    """
+    length, dims = ("tokens", {"tokens": tokens}) if is_computed else (tokens, {})
+    inputs = dict.fromkeys("qkv", Random((1, heads, length, size)))
+    weights = {"scale": np.array(size**-0.5, dtype)}
+    features, name, masking = [one_launch_of("Softmax", "MatMul"), *more], "", "z = Identity(m)"
     if window:
         back = np.subtract.outer(*[np.arange(tokens, dtype=np.int16)] * 2)
-        is_seen = (back >= 0) & (back < window)
-        weights["mask"] = np.where(is_seen, np.float16(0), np.float16(-np.inf))
-        name = "causal attention" if window == tokens else f"attention over {window}"
-        masking = "Add(m, mask)"
+        is_seen, hidden = (back >= 0) & (back < window), np.array(-np.inf, dtype)
+        # Halfway between the work for the keys that are seen, and that for all.
+        features.append(fewer_operations_than(2 * heads * size * (tokens**2 + is_seen.sum())))
+        name = "causal " if window == tokens else f"window of {window}, "
+        if is_computed:
+            name, masking = f"dynamic {name}", _CAUSAL
+            numbers = {"zero": 0, "one": 1, "two": 2, "last": [1]}
+            weights |= {"hidden": hidden, **{key: np.array(n) for key, n in numbers.items()}}
+        else:
+            weights["mask"], masking = np.where(is_seen, 0, hidden), "z = Add(m, mask)"
     body = f"""t = Transpose<perm = [0, 1, 3, 2]>(k)  s = MatMul(q, t)  m = Mul(s, scale)
-        z = {masking}  p = Softmax(z)  y = MatMul(p, v)"""
-    rivals = torch_layers.attentions(window == tokens, 0 < window < tokens)
-    return Layer(f"{name} {heads}x{tokens}x{size}", inputs, weights, body, features, rivals)
+        {masking}  p = Softmax(z)  y = MatMul(p, v)"""
+    name += f"attention {heads}x{tokens}x{size}, {dtype}"
+    rivals = torch_layers.attentions(window == tokens, 0 < window < tokens, dtype == "float16")
+    return Layer(name, inputs, weights, body, features, rivals, dtype, dims)
 
 
 def group_norm(channels: int, side: int) -> Layer:
@@ -200,12 +222,16 @@ LAYERS = (
     attention(12, 1024, 64, window=128),
     conv(256, 14, 1024, 1),
     conv(128, 28, 32, 3, TF32, dtype="float32"),
-    attention(6, 1500, 64),
+    attention(6, 1500, 64, SPLIT),
     dense(197, 2304, 768, FOLDED_NORM),
     conv(320, 32, 320, 3),
     group_norm(320, 32),
     conv(64, 160, 128, 3, stride=2),
+    attention(8, 1024, 40),
     gated_gelu(1024, 2560),
+    attention(12, 128, 32, TF32, dtype="float32"),
     embedding(128, 384, 4096),
+    attention(12, 1024, 64, window=1024, is_computed=True),
     grid_sample(64, 80),
+    attention(8, 256, 160),
 )

@@ -62,7 +62,7 @@ def convolutions(stride: int) -> Rivals:
     return {"cuDNN, fused": partial(rival, True), "cuDNN": partial(rival, False)}
 
 
-def attentions(is_causal: bool, has_mask: bool) -> Rivals:
+def attentions(is_causal: bool, has_mask: bool, is_half: bool) -> Rivals:
     """A window reaches these only as a mask, which flash attention does not take."""
 
     def rival(backend: str, torch: Any, t: SimpleNamespace) -> Run:
@@ -78,7 +78,7 @@ def attentions(is_causal: bool, has_mask: bool) -> Rivals:
 
         return run
 
-    backends = ["FLASH"] * (not has_mask) + ["EFFICIENT", "CUDNN"]
+    backends = ["FLASH"] * (is_half and not has_mask) + ["EFFICIENT"] + ["CUDNN"] * is_half
     return {f"{backend.lower()} attention": partial(rival, backend) for backend in backends}
 
 

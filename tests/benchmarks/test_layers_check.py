@@ -26,6 +26,7 @@ TINY = (
     shapes.attention(2, 32, 16),
     shapes.attention(2, 32, 16, window=32),
     shapes.attention(2, 32, 16, window=8),
+    shapes.attention(2, 32, 16, window=32, is_computed=True, dtype="float32"),
     shapes.group_norm(64, 4),
     shapes.gated_gelu(4, 32),
     shapes.embedding(8, 16, 20),
