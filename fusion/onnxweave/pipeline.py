@@ -178,7 +178,7 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
         if found := _unproven_passes(prepared, original):
             return found
     with stage("plan"):
-        survey = Survey(prepared.proto, policy, workspace)
+        survey = Survey(prepared.unspelled, policy, workspace)
         plan = Planner(prepared.graph, prepared.facts, policy, evidence, schedules, survey).plan()
         dump.plan(plan)
     if job.tuner and (policy is not job.policy or job.tuner.unmeasured(plan)):

@@ -23,7 +23,8 @@ typedef struct {
   OrtKernelContext* context;
   const Driver* driver;
   CUstream stream;
-  const OrtMemoryInfo* device_memory;  // On the CUDA provider.
+  const OrtMemoryInfo* device_memory;  // On the CUDA provider, as is the next.
+  OrtAllocator* allocator;
   bool is_on_host;                     // Whether ORT's tensors are.
   bool allows_tf32;
   Preemption preemption;

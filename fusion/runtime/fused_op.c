@@ -260,6 +260,7 @@ static bool run_in_frame(FusedOp* op, OrtKernelContext* context, Frame* frame, E
   frame->driver = &op->driver;
   frame->stream = stream;
   frame->device_memory = op->device_memory;
+  frame->allocator = op->allocator;
   frame->is_on_host = !on_cuda;
   frame->allows_tf32 = op->plan.needs_tf32 && allows_tf32(op, frame);
   // On the CPU provider, all sessions share a real GPU's default stream.

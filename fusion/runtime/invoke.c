@@ -20,8 +20,9 @@ static bool find_kernel(const Invoke* invoke, OrtOpAttr* const* attributes,
     names[i] = invoke->constraints.items[i].name;
     types[i] = type_for_ort(invoke->constraints.items[i].type, is_on_host);
   }
-  while (!ort_ok(ort.CreateOp(info, invoke->op_type, invoke->domain, invoke->version, names, types,
-                              count, attributes, (int)invoke->attributes.count,
+  const char* domain = is_convolution(invoke) ? "" : invoke->domain;
+  while (!ort_ok(ort.CreateOp(info, invoke->op_type, domain, invoke->version, names, types, count,
+                              attributes, (int)invoke->attributes.count,
                               (int)invoke->inputs.count, (int)invoke->outputs.count, kernel),
                  error)) {
     if (--count < 1) return false;
@@ -40,6 +41,10 @@ static bool can_take_inputs(const Invoke* invoke, bool is_on_host, Error* error)
 
 static bool create(const Invoke* invoke, const OrtKernelInfo* info, bool is_on_host,
                    Operator* made, Error* error) {
+  if (is_convolution(invoke) && !convolution_check(invoke, error)) return false;
+  if (is_convolution(invoke) && !is_on_host) {
+    return (made->convolution = convolution_create(invoke)) || fail_memory(error);
+  }
   OrtOpAttr* attributes[MAX_OPERANDS] = {0};
   Error cause, failure;
   bool ok = can_take_inputs(invoke, is_on_host, &cause);
@@ -78,6 +83,7 @@ bool operators_create(Operators* operators, const Plan* plan, const OrtKernelInf
 void operators_destroy(Operators* operators) {
   for (size_t i = 0; i < operators->count; ++i) {
     if (operators->items[i].kernel) ort.ReleaseOp(operators->items[i].kernel);
+    convolution_destroy(operators->items[i].convolution);
     free(operators->items[i].failure);
   }
   free(operators->items);
@@ -90,6 +96,7 @@ void operators_destroy(Operators* operators) {
 typedef struct {
   Frame* frame;
   const OrtMemoryInfo* host_memory;
+  bool has_channels_last;  // Which ORT's CPU kernel must not see.
   size_t count;
   OrtValue* values[MAX_OPERANDS];
   Buffer views[MAX_OPERANDS];  // `data` is host memory that the view owns.
@@ -128,14 +135,34 @@ static bool fill_with_values(const Operand* operand, Buffer* view, Values* value
 // compares their addresses. Any other is copied too, so what the operator leaves alone is kept.
 static bool copy_for_cpu(Operands* operands, Buffer* view, void** data, Error* error) {
   for (const Buffer* other = operands->views; other < view; ++other) {
-    if (other->data && other->address == view->address && other->bytes == view->bytes &&
-        other->widened_from == view->widened_from) {
+    if (!operands->has_channels_last && other->data && other->address == view->address &&
+        other->bytes == view->bytes && other->widened_from == view->widened_from) {
       *data = other->data;
       return true;
     }
   }
   *data = view->data = malloc(view->bytes * (view->widened_from ? 2 : 1) + 1);
   return *data ? copy_to_host(operands->frame->driver, view, error) : fail_memory(error);
+}
+
+// Moves the channels of floats from the last axis to the second, or back. So it does in the shape.
+static bool move_channels(float* data, int64_t* shape, size_t rank, bool to_last, Error* error) {
+  const int64_t channels = shape[rank - 1];
+  int64_t pixels = 1;
+  for (size_t axis = rank - 2; axis > 0; --axis) pixels *= shape[axis + 1] = shape[axis];
+  shape[1] = channels;
+  const int64_t rows = to_last ? channels : pixels, columns = to_last ? pixels : channels;
+  const size_t bytes = (size_t)(rows * columns) * sizeof(float);
+  float* old = malloc(bytes + 1);
+  if (!old) return fail_memory(error);
+  for (float* image = data; image < data + shape[0] * rows * columns; image += rows * columns) {
+    memcpy(old, image, bytes);
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t n = 0; n < columns; ++n) image[n * rows + row] = old[row * columns + n];
+    }
+  }
+  free(old);
+  return true;
 }
 
 static bool add_operand(Operands* operands, const Operand* operand, Error* error) {
@@ -158,6 +185,10 @@ static bool add_operand(Operands* operands, const Operand* operand, Error* error
     if (view->bytes > buffer->bytes) return fail_damaged(error, "an operand overruns its buffer");
     data = (void*)(view->address = buffer->address);
     if (frame->is_on_host && !copy_for_cpu(operands, view, &data, error)) return false;
+    if (operands->has_channels_last &&
+        !move_channels(data, frame->shape, operand->tensor.shape.count, false, error)) {
+      return false;
+    }
   }
   bool is_on_host = frame->is_on_host || operand->place == ON_HOST;
   return ort_ok(ort.CreateTensorWithDataAsOrtValue(
@@ -178,7 +209,7 @@ static bool has_results(const Invoke* invoke, Values* values) {
 }
 
 static bool run(const OrtOp* kernel, const Invoke* invoke, Operands* operands, Error* error) {
-  const Frame* frame = operands->frame;
+  Frame* frame = operands->frame;
   size_t inputs = invoke->inputs.count, outputs = invoke->outputs.count;
   bool ok = true;
   for (size_t i = 0; ok && i < inputs + outputs; ++i) {
@@ -195,16 +226,36 @@ static bool run(const OrtOp* kernel, const Invoke* invoke, Operands* operands, E
   }
   for (size_t i = inputs; ok && frame->is_on_host && i < inputs + outputs; ++i) {
     Buffer result = operands->views[i];
+    const Tensor* tensor = &invoke->outputs.items[i - inputs].tensor;
     ok = ort_ok(ort.GetTensorMutableData(values[i], &result.data), error) &&
+         (!operands->has_channels_last ||
+          (measure(tensor, frame, &result.bytes, error) &&
+           move_channels(result.data, frame->shape, tensor->shape.count, true, error))) &&
          copy_to_device(frame->driver, &result, error);
   }
   return ok;
 }
 
+static bool convolve(Convolution* convolution, const Invoke* invoke, Frame* frame, Error* error) {
+  ConvolutionOperands operands = {0};
+  for (size_t i = 0; i < CONVOLUTION_OPERANDS; ++i) {
+    const Operand* operand = i == RESULT ? invoke->outputs.items : &invoke->inputs.items[i];
+    const Buffer* buffer = &frame->buffers[operand->buffer];
+    size_t bytes;
+    if (!measure(&operand->tensor, frame, &bytes, error)) return false;
+    if (bytes > buffer->bytes) return fail_damaged(error, "an operand overruns its buffer");
+    memcpy(operands.shapes[i], frame->shape, operand->tensor.shape.count * sizeof(int64_t));
+    operands.addresses[i] = buffer->address;
+  }
+  return convolution_run(convolution, &operands, frame, error);
+}
+
 bool invoke_operator(const Operators* operators, const Invoke* invoke, Frame* frame, Error* error) {
   if (!has_results(invoke, &frame->values)) return true;
-  Operands operands = {.frame = frame, .host_memory = operators->host_memory};
-  bool ok = run(operators->items[invoke->number].kernel, invoke, &operands, error);
+  const Operator* made = &operators->items[invoke->number];
+  if (made->convolution) return convolve(made->convolution, invoke, frame, error);
+  Operands operands = {frame, operators->host_memory, .has_channels_last = is_convolution(invoke)};
+  bool ok = run(made->kernel, invoke, &operands, error);
   for (size_t i = 0; i < operands.count; ++i) {
     if (operands.values[i]) ort.ReleaseValue(operands.values[i]);
     free(operands.views[i].data);

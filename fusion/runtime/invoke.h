@@ -1,14 +1,15 @@
 // ORT's own operators as steps of a plan, through CreateOp and InvokeOp.
 //
 // On the CPU provider they are ORT's CPU kernels. Those get copies of the operands, and get floats
-// for fp16 and bf16.
+// for fp16 and bf16. In place of cuDNN they get copies with the channels second.
 #pragma once
 
-#include "frame.h"
+#include "cudnn.h"
 
 typedef struct {
   OrtOp* kernel;
-  char* failure;  // Why there is no kernel, or NULL.
+  Convolution* convolution;  // In place of a kernel: see cudnn.h.
+  char* failure;             // Why there is no kernel, or NULL.
 } Operator;
 
 // One for each of a plan's steps, since a kernel such as Conv's keeps what it made for its shapes.

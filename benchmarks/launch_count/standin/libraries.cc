@@ -8,9 +8,19 @@ namespace {
 
 constexpr int kCudnnVersion = 92400;
 
-// A cuDNN backend descriptor. It keeps only the operations it stands for, such as "conv+add".
+// A cuDNN backend descriptor. It keeps the operations it stands for, such as "conv+add", and the
+// geometry of a convolution among them.
 struct Descriptor {
   std::string operations;
+  std::map<int, std::string> settings;  // By attribute.
+
+  std::string described() const {
+    std::string text;
+    for (const auto& [attribute, value] : settings) {
+      text += (text.empty() ? "" : " ") + std::to_string(attribute) + "=" + value;
+    }
+    return text;
+  }
 
   void append(const std::string& more) {
     operations += (operations.empty() || more.empty() ? "" : "+") + more;
@@ -28,11 +38,29 @@ enum {
   kAttrConfigEngine = 300,
   kAttrEngineCount = 802,
   kTypeInt64 = 3,
+  kTypeFloat = 4,
   kTypeDescriptor = 15,
   kTypeInt32 = 23,
   kPointwiseAdd = 0,
   kPointwiseRelu = 100,
 };
+
+// Of a convolution, its operation, and its tensors but for their numbers.
+bool is_geometry(int attribute) {
+  return (attribute >= 100 && attribute <= 106) || (attribute >= 700 && attribute <= 711) ||
+         (attribute >= 900 && attribute <= 903);
+}
+
+std::string spelled(int type, int64_t count, const void* values) {
+  if (type == kTypeDescriptor) return "(" + (*static_cast<Descriptor* const*>(values))->described() + ")";
+  if (type == kTypeFloat) return std::to_string(*static_cast<const float*>(values));
+  if (type != kTypeInt64) return std::to_string(*static_cast<const int*>(values));
+  std::string text;
+  for (int64_t i = 0; i < count; ++i) {
+    text += (i ? "," : "") + std::to_string(static_cast<const int64_t*>(values)[i]);
+  }
+  return text;
+}
 
 }  // namespace
 
@@ -86,7 +114,8 @@ int cudnnBackendCreateDescriptor(int type, Descriptor** out) {
                                     : type == kConvBackwardData ? "conv_transpose"
                                     : type == kMatmul           ? "matmul"
                                     : type == kAttention        ? "attention"
-                                                                : ""});
+                                                                : "",
+                                    {}});
 }
 
 int cudnnBackendDestroyDescriptor(Descriptor* descriptor) {
@@ -96,7 +125,9 @@ int cudnnBackendDestroyDescriptor(Descriptor* descriptor) {
 
 int cudnnBackendSetAttribute(Descriptor* descriptor, int attribute, int type, int64_t count,
                              const void* values) {
-  if (attribute == kAttrPointwiseMode) {
+  if (is_geometry(attribute)) {
+    descriptor->settings[attribute] = spelled(type, count, values);
+  } else if (attribute == kAttrPointwiseMode) {
     int mode = *static_cast<const int*>(values);
     descriptor->append(mode == kPointwiseAdd    ? "add"
                        : mode == kPointwiseRelu ? "relu"
@@ -105,6 +136,7 @@ int cudnnBackendSetAttribute(Descriptor* descriptor, int attribute, int type, in
     for (int64_t i = 0; i < count; ++i) {
       if (auto* part = static_cast<Descriptor* const*>(values)[i]) {
         descriptor->append(part->operations);
+        if (part->operations.rfind("conv", 0) == 0) descriptor->settings = part->settings;
       }
     }
   }
@@ -129,7 +161,8 @@ int cudnnBackendGetAttribute(Descriptor* descriptor, int attribute, int type, in
 
 int cudnnBackendExecute(void* handle, Descriptor* plan, Descriptor*) {
   Lock lock;
-  return record(__func__, state().handle_streams[handle], plan->operations);
+  const std::string geometry = plan->settings.empty() ? "" : " " + plan->described();
+  return record(__func__, state().handle_streams[handle], plan->operations + geometry);
 }
 
 }  // extern "C"

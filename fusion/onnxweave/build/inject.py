@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -14,19 +15,36 @@ from onnxweave import sizes
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.opaque_shapes import schema_of
 from onnxweave.build.compiled import BuiltCall
+from onnxweave.build.kernels import Code
+from onnxweave.errors import Unsupported
+from onnxweave.kernels.operators import channels_last
 from onnxweave.model import protos
+from onnxweave.model.channels_last import owner, spelling
 from onnxweave.model.normalise import FUNCTIONS_IR_VERSION, Names
+from onnxweave.planner.branches import convolution_call
+from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.waves import size_nodes
-from onnxweave.runtime.format import DOMAIN, DOMAIN_VERSION, call_attributes, function_name
+from onnxweave.runtime.format import (
+    DOMAIN,
+    DOMAIN_VERSION,
+    MAX_FUNCTIONS,
+    call_attributes,
+    function_name,
+    pack_code,
+)
 from onnxweave.runtime.ort import ort
 from onnxweave.sizes import Size
 
 _PAST_KEY = 6  # Of MultiHeadAttention's inputs.
+_FOLDED = ("Add", "BatchNormalization", "Mul")  # By ORT, into the Conv before them.
+_NO_CODE = Code((), image=pack_code("", ()))
 
 
-def inject(model: onnx.ModelProto, calls: Sequence[BuiltCall], facts: Facts) -> onnx.ModelProto:
+def inject(
+    model: onnx.ModelProto, calls: Sequence[BuiltCall], facts: KernelFacts
+) -> onnx.ModelProto:
     """A copy of `model` with `calls` in place of their groups."""
-    model = protos.copy(model)
+    model, calls = protos.copy(model), [*calls, *_convolution_calls(calls, facts)]
     if not calls:
         return model
     injector = _Injector(model, facts)
@@ -37,19 +55,41 @@ def inject(model: onnx.ModelProto, calls: Sequence[BuiltCall], facts: Facts) -> 
     return model
 
 
+def _convolution_calls(calls: Sequence[BuiltCall], facts: KernelFacts) -> Iterator[BuiltCall]:
+    """For those that stay with cuDNN. `prefer_nhwc` would put Transposes between them and us."""
+    taken = {node for call in calls for node in call.nodes}
+    kinds = {(*(site.kind for site in call.sites), str(len(call.nodes))) for call in calls}
+    for node in (node for node in facts.convolutions if node not in taken):
+        folded = (
+            *(n for n in node.predecessors() if n.op_type == "Pad"),
+            *(n for n in node.successors() if n.op_type in _FOLDED and _has_constant(n, facts)),
+        )
+        is_plain = node.domain != channels_last.DOMAIN
+        is_left = node.domain or not calls or not taken.issuperset(folded)
+        if (is_plain and is_left) or node.outputs[0] in facts.constant:
+            continue
+        kinds.add((repr(facts.convolutions[node]),))
+        with suppress(Unsupported):
+            if len(kinds) <= MAX_FUNCTIONS:
+                yield BuiltCall.of(convolution_call(node, facts), _NO_CODE)
+
+
+def _has_constant(node: ir.Node, facts: Facts) -> bool:
+    return not facts.constant.isdisjoint(node.inputs)
+
+
 def _replace_groups(
     graph: onnx.GraphProto, calls: Sequence[BuiltCall], injector: _Injector
 ) -> None:
     last_nodes = {call.nodes[-1].name: injector.node(call) for call in calls}
-    replaced = {node.name for call in calls for node in call.nodes} - set(last_nodes)
+    replaced = {node.name for call in calls for node in call.nodes}
     declared = {value.name: value for value in (*graph.value_info, *graph.output)}
     for value in (value for call in calls for value in call.outputs):
         info = declared.get(str(value.name)) or graph.value_info.add()
         if not info.type.tensor_type.HasField("shape"):
             info.CopyFrom(injector.value_info(value))
-    protos.set_nodes(
-        graph, [last_nodes.get(n.name, n) for n in graph.node if n.name not in replaced]
-    )
+    kept = (node for node in graph.node if node.name in last_nodes or owner(node) not in replaced)
+    protos.set_nodes(graph, [last_nodes.get(node.name, node) for node in kept])
 
 
 def isolate(model: onnx.ModelProto, call: BuiltCall, facts: Facts) -> onnx.ModelProto:
@@ -178,10 +218,12 @@ def _body_nodes(
     proto.attribute.extend(
         ir.serde.serialize_attribute(a) for _, a in sorted(node.attributes.items())
     )
-    # ORT does not fill in the defaults of a node in a body, and crashes for want of some.
-    defaults = _defaults(node.op_type, node.domain, facts.opsets.get(node.domain, 1))
-    proto.attribute.extend(a for a in defaults if a.name not in node.attributes)
-    yield proto
+    for part in spelling(proto):
+        # ORT does not fill in the defaults of a node in a body, and crashes for want of some.
+        defaults = _defaults(part.op_type, part.domain, facts.opsets.get(part.domain, 1))
+        given = {attribute.name for attribute in part.attribute}
+        part.attribute.extend(default for default in defaults if default.name not in given)
+        yield part
 
 
 def _misleading_input(node: ir.Node) -> int | None:

@@ -19,6 +19,7 @@ from onnxweave.forecast import attention, products, rows
 from onnxweave.forecast.operation import UNKNOWN, VIEWS, Operation, operation_of
 from onnxweave.forecast.step import Step
 from onnxweave.kernels.instructions import instructions
+from onnxweave.kernels.operators import channels_last
 
 _Rule = Callable[[Operation, Target], list[Time]]
 
@@ -104,6 +105,12 @@ def _expand(op: Operation, target: Target) -> list[Time]:
     return _stream(op, target) * (1 + (op.x.shape == op.y.shape))
 
 
+def _between_transposes(op: Operation, target: Target) -> list[Time]:
+    """A node of ours that has its channels last, and that no kernel of ours takes."""
+    before, after = (stream_time(2 * bytes, target) for bytes in (op.x.bytes, op.written))
+    return [before, *_stream(op, target), after]
+
+
 def _embedding(op: Operation, target: Target) -> list[Time]:
     """The lengths come from the mask, or are cleared."""
     return (_after_small_kernel if any(op.outputs[1:2]) else _stream)(op, target)
@@ -122,6 +129,7 @@ _RULES: Mapping[str, _Rule] = {
     **dict.fromkeys(["GatherND", "Resize", "Upsample"], _after_small_kernel),  # For the indices.
     **dict.fromkeys(["Scatter", "ScatterElements", "ScatterND"], _scatter),
     **dict.fromkeys(["Max", "Min", "Sum"], _variadic),
+    **{f"{channels_last.DOMAIN}.{name}": _between_transposes for name in channels_last.OPERATORS},
     "Expand": _expand,
     "com.microsoft.EmbedLayerNormalization": _embedding,
 }

@@ -11,6 +11,8 @@ from onnxweave.cost.launch import Time, launch_time
 from onnxweave.cost.libraries import convolution_time, product_time, stream_time
 from onnxweave.cost.work import Unit, Work
 from onnxweave.forecast.operation import Operation
+from onnxweave.kernels.operators import channels_last
+from onnxweave.runtime.operators import CUDNN
 
 _MOST_PACKED_ROWS = 16  # With more, MatMulNBits unpacks its weights for cuBLAS.
 _PACKED_COLUMNS = 8  # Of a block of its own kernel, one to a warp.
@@ -160,6 +162,11 @@ RULES: Mapping[str, Rule] = {
     "MatMul": Rule(_matmul, _multiply),
     "MatMulInteger": Rule(_matmul, _multiply),
     **dict.fromkeys(["GRU", "LSTM", "RNN"], Rule(_recurrence, _recur)),
+    **{f"{d}.Conv": Rule(_convolution, _convolve) for d in (CUDNN, channels_last.DOMAIN)},
+    **{
+        f"{domain}.ConvTranspose": Rule(_transposed_convolution, _convolve)
+        for domain in (CUDNN, channels_last.DOMAIN)
+    },
     "com.microsoft.FusedConv": Rule(_convolution, _convolve),
     "com.microsoft.FusedMatMul": Rule(_matmul, _multiply),
     "com.microsoft.MatMulBnb4": Rule(_packed, _multiply_packed),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,8 @@ class Editor:
         self._workspace = workspace
         self._values = Names.of_values(model)
         self._nodes = Names([*taken, *(node.name for node in all_nodes(model.graph))])
-        self._transposes: dict[ir.Value, ir.Value] = {}
+        self._transposes: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
+        self._passed_on: set[str | None] = set()  # Nodes' names.
         self._place: ir.Node
 
     def move_before(self, node: ir.Node) -> None:
@@ -43,17 +44,33 @@ class Editor:
         tensor = self._workspace.store(array) if self._workspace else ir.tensor(array)
         return self._initializer(tensor, shared)
 
-    def transposed(self, weight: ir.Value) -> ir.Value:
-        """Of a matrix, which all bodies can read. Asked again, it gives the same value."""
+    def changed(
+        self,
+        node: ir.Node,
+        op_type: str,
+        inputs: Sequence[Input],
+        changes: Mapping[str, Any],
+        domain: str,
+    ) -> Sequence[ir.Value]:
+        """The results of a node that takes the name and the other attributes of one that goes."""
+        attributes = {**node.attributes, **changes}
+        results = self._node(op_type, inputs, attributes, domain, len(node.outputs))
+        if node.name not in self._passed_on:
+            self._passed_on.add(node.name)
+            results[0].producer().name = node.name  # type: ignore[union-attr]
+        return results
+
+    def transposed(self, weight: ir.Value, order: tuple[int, ...] = (1, 0)) -> ir.Value:
+        """All bodies can read it. Asked again, it gives the same value."""
         assert weight.const_value is not None
-        if weight not in self._transposes:
+        if (weight, order) not in self._transposes:
             tensor = (
-                self._workspace.transposed(weight.const_value)
+                self._workspace.transposed(weight.const_value, order)
                 if self._workspace
-                else ir.tensor(read_weight(weight).T.copy())
+                else ir.tensor(read_weight(weight).transpose(order).copy())
             )
-            self._transposes[weight] = self._initializer(tensor, shared=True)
-        return self._transposes[weight]
+            self._transposes[weight, order] = self._initializer(tensor, shared=True)
+        return self._transposes[weight, order]
 
     def split(
         self, source: ir.Value, axis: int, widths: Sequence[int] | ir.Value, count: int = 0

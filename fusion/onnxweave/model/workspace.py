@@ -68,12 +68,14 @@ class Workspace:
         append_external(stored, parts, self.folder / _WEIGHTS)
         return ir.serde.deserialize_tensor(stored, self.folder)
 
-    def transposed(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    def transposed(self, tensor: ir.TensorProtocol, order: tuple[int, ...]) -> ir.TensorProtocol:
         """A stored tensor is transposed once, however often a job plans again."""
         if not isinstance(tensor, ir.ExternalTensor):
-            return self.store(tensor.numpy().T)
-        if (key := (tensor.location, tensor.offset, tensor.shape.numpy())) not in self._transposes:
-            self._transposes[key] = ir.serde.serialize_tensor(self.store(map_tensor(tensor).T))
+            return self.store(tensor.numpy().transpose(order))
+        key = tensor.location, tensor.offset, tensor.shape.numpy(), order
+        if key not in self._transposes:
+            stored = self.store(map_tensor(tensor).transpose(order))
+            self._transposes[key] = ir.serde.serialize_tensor(stored)
         return ir.serde.deserialize_tensor(copy.copy(self._transposes[key]), self.folder)
 
     def hollow_weights(self, proto: onnx.ModelProto) -> None:

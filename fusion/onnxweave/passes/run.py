@@ -10,10 +10,11 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxweave.analysis.dependences import all_nodes
+from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.forecast.step import microseconds
 from onnxweave.forecast.timeline import Forecast
+from onnxweave.model.channels_last import spelled
 from onnxweave.model.editor import Editor
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.normalise import freeze_inputs
@@ -21,6 +22,7 @@ from onnxweave.model.workspace import Workspace
 from onnxweave.passes import (
     assign_slices,
     attention,
+    channels_last,
     fold_norms,
     join_heads,
     merge,
@@ -47,6 +49,7 @@ class Pass:
 
 
 _UNFOLD = Pass("unfold attention", attention.find_folded, attention.unfold, is_intricate=True)
+_TURN = Pass("channels last", channels_last.find_stretches, channels_last.move_stretches)
 PASSES = (
     Pass(
         "assign slices",
@@ -61,6 +64,7 @@ PASSES = (
     Pass("split bias", split_bias.find_biases, split_bias.split_biases, wins_ties=True),
     Pass("join heads", join_heads.find_joins, join_heads.apply_joins, is_intricate=True),
     Pass("repack", repack.find_weights, repack.repack, wins_ties=True),
+    _TURN,  # The last, because no other knows its nodes.
 )
 
 
@@ -81,6 +85,7 @@ class Prepared:
     facts: Facts
     removed: Mapping[ir.Node, str]  # Nodes of the original, with the reasons.
     rewrites: tuple[Rewrite, ...]
+    unspelled: onnx.ModelProto  # With the nodes that have their channels last, which ORT lacks.
 
 
 def run_passes(
@@ -99,7 +104,7 @@ def run_passes(
         return Planner(model.graph, facts, policy, evidence, schedules).layout
 
     def forecast_of(model: ir.Model) -> Forecast:
-        return Forecast(workspace.serialize(model), inputs.shapes, workspace)
+        return Forecast(spelled(workspace.serialize(model)), inputs.shapes, workspace)
 
     if inputs.static:
         freeze_inputs(model, inputs.shapes)
@@ -127,9 +132,11 @@ def run_passes(
         old, new = (set(_outline(m.graph)) for m in (model, changed))
         fused = {node.name for site in layout.sites for node in site.group.nodes}
         may_tie = one.wins_ties and any(name in fused for name, _ in new - old)
+        # Losing a little by default is worth it: `prefer_nhwc` would add Transposes to the rest.
+        limit = SLACK if one is _TURN else 1 + _LEAST_GAIN if may_tie else 1 - _LEAST_GAIN
         if one is _UNFOLD and policy.matmul == "own":
             reason = _left_decomposed(layout, {name for name, _ in new - old})
-        elif layout.microseconds > time * (1 + _LEAST_GAIN if may_tie else 1 - _LEAST_GAIN):
+        elif layout.microseconds > time * limit:
             reason = f"it is estimated to take {layout.microseconds:.1f} us"
             reason += f", and fusion alone {time:.1f}"
         elif policy.matmul != "own":  # The passes before it may have gained what this one loses.
@@ -146,7 +153,8 @@ def run_passes(
     if inputs.static:
         _declare_fixed_shapes(model.graph, facts)
     reasons = {originals[name]: why for name, why in removed.items() if name in originals}
-    return Prepared(model.graph, workspace.serialize(model), facts, reasons, tuple(rewrites))
+    proto = workspace.serialize(model)
+    return Prepared(model.graph, spelled(proto), facts, reasons, tuple(rewrites), proto)
 
 
 def _left_decomposed(layout: Layout, added: Set[str]) -> str:
@@ -171,7 +179,7 @@ def _slower(fallback: Forecast, rival: Forecast, policy: Policy) -> str:
 
 def _outline(graph: ir.Graph) -> Iterator[tuple[str, tuple[str, int, int]]]:
     for node in all_nodes(graph):
-        yield str(node.name), (node.op_type, len(node.inputs), len(node.attributes))
+        yield str(node.name), (operator_name(node), len(node.inputs), len(node.attributes))
 
 
 def _declare_fixed_shapes(graph: ir.Graph, facts: Facts) -> None:

@@ -12,12 +12,14 @@ from onnxweave.analysis.dependences import operator_name
 from onnxweave.attention.multi_head import factor_of
 from onnxweave.errors import Unsupported
 from onnxweave.kernels.matrix.tiles import THIN
-from onnxweave.planner.calls import Branch, Delegated
+from onnxweave.kernels.operators import channels_last
+from onnxweave.model.channels_last import RANK
+from onnxweave.planner.calls import Branch, Call, Delegated, call_of
 from onnxweave.planner.groups import Group, groups_among
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.regions import Site
 from onnxweave.planner.times import products_of
-from onnxweave.runtime.operators import can_invoke
+from onnxweave.runtime.operators import CUDNN, can_invoke
 
 
 def library_branch(
@@ -76,11 +78,21 @@ def few_rows_first(
     return [Branch((site,), are_few), library_branch(site.group, apart, site_of, keeps_lone=True)]
 
 
+def convolution_call(node: ir.Node, facts: KernelFacts) -> Call:
+    """cuDNN alone, in a call so that ORT puts no Transposes around it. It may be `Unsupported`."""
+    step = _delegated(node, Group((node,), tuple(node.outputs), (node,), (0,)), facts)
+    needs = dict(facts.convolutions[node].conditions())
+    return call_of(str(node.name), step, facts, needs=needs)
+
+
 def _delegated(node: ir.Node, group: Group, facts: KernelFacts) -> Delegated:
     """cuBLAS reads a transposed operand in place, and scales its result at no cost."""
     op_type, domain, inputs = node.op_type, node.domain, list(node.inputs)
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     attributes.pop("accuracy_level", None)  # Only the CPU provider would round its input for it.
+    if op_type == "NhwcConv" or domain == channels_last.DOMAIN:
+        op_type, domain = op_type.removeprefix("Nhwc"), CUDNN
+        attributes.pop(RANK, None)
     for position, value in enumerate(node.inputs if operator_name(node) == "MatMul" else ()):
         source = value.producer() if value and len(value.uses()) == 1 else None
         if source in group.nodes and value not in group.outputs and source and _swaps_last(source):

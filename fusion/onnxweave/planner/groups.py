@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxweave.analysis.dependences import all_graphs, has_body, values_read
 from onnxweave.kernels.operators.base import Kind
+from onnxweave.model.channels_last import needs_call
 from onnxweave.planner.joining import cones_of
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.neighbours import is_matrix, is_product
@@ -88,7 +89,8 @@ def groups_among(
 def _may_gain(launching: Sequence[ir.Node], facts: KernelFacts) -> bool:
     """A node alone can gain only where ORT's kernel might leave much of the GPU idle."""
     first = launching[0]
-    return len(launching) > 1 or is_product(first, facts) or facts.operators[first].kind is Kind.ROW
+    is_wanted = is_product(first, facts) or needs_call(first)
+    return len(launching) > 1 or is_wanted or facts.operators[first].kind is Kind.ROW
 
 
 def _obstacle(node: ir.Node, facts: KernelFacts, excluded: Mapping[str, str]) -> str:

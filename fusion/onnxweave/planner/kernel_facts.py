@@ -12,7 +12,7 @@ from onnxweave.analysis.facts import Facts
 from onnxweave.attention.found import Attention
 from onnxweave.attention.match import gather_chains
 from onnxweave.kernels.matrix.options import MatrixOptions
-from onnxweave.kernels.operators.convolution import Conv, DepthwiseConv
+from onnxweave.kernels.operators.convolution import Conv, ConvTranspose, DepthwiseConv
 from onnxweave.kernels.operators.products import Product
 
 _MOST_TAPS = 1024  # Of a depthwise window, which one thread sums.
@@ -27,6 +27,14 @@ class KernelFacts(Facts):
     ) -> None:
         vars(self).update(vars(facts))
         self.matrix, self.operators, self.obstacles = matrix, {}, dict(facts.obstacles)
+        self.convolutions = {
+            **vars(facts).get("convolutions", {}),
+            **{
+                n: one
+                for n, one in facts.operators.items()
+                if isinstance(one, Conv | ConvTranspose)
+            },
+        }
         for node, operator in facts.operators.items():
             if isinstance(operator, Product) and not with_products:
                 self.obstacles[node] = _WITH_LIBRARY

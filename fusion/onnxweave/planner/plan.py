@@ -17,6 +17,7 @@ from onnxweave.errors import Error, InvalidInput, Unsupported
 from onnxweave.forecast.operators import node_steps
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.operators.base import Kind
+from onnxweave.model.channels_last import needs_call
 from onnxweave.model.normalise import CALL_PREFIX
 from onnxweave.planner import ranges
 from onnxweave.planner.branches import few_rows_first, library_branch
@@ -207,6 +208,8 @@ class Planner:
 
     def _objection(self, site: Site, own: Times, theirs: Times) -> str:
         """Why a group without products is better left to ORT."""
+        if any(map(needs_call, site.group.nodes)):
+            return ""
         if (record := self._evidence.measured(site.kind)) and record.wins is not None:
             return "" if record.wins else _lost(record)
         if len(site.group.launching) == 1:

@@ -27,7 +27,8 @@ class Survey:
             (len(policy.cases), len(policy.targets)),
         )
         self._times: dict[str, Times] = defaultdict(lambda: np.zeros(shape))
-        products = {node.name for node in protos.all_nodes(model) if node.op_type in PRODUCTS}
+        nodes = protos.all_nodes(model)
+        products = {n.name for n in nodes if f"{n.domain}.{n.op_type}".lstrip(".") in PRODUCTS}
         for case, target in np.ndindex(shape):
             steps = forecast.steps(policy.cases[case], policy.targets[target])
             for name, step in with_main_nodes(steps, products):

@@ -19,6 +19,9 @@ from onnxweave.runtime.ort import ort
 from onnxweave.runtime.plan import Attribute, HostOperand, Invoke
 
 CONTRIB = "com.microsoft"
+# ONNX's operators with the channels last, in their weights too. ORT's own take such weights only
+# if they can pack them beforehand, so the runtime asks cuDNN itself.
+CUDNN = "cudnn"
 
 _FP32, _FP16, _BF16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
 _FP64 = TensorProto.DOUBLE
@@ -44,6 +47,8 @@ KERNELS: Mapping[tuple[str, str], Kernels] = {
     ("", "Softmax"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1, _BF16: 13}, 13),
     ("", "LogSoftmax"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1}, 13),
     ("", "Attention"): Kernels({_FP32: 23, _FP16: 23, _BF16: 23}, 24, (("T1", 0),)),
+    (CUDNN, "Conv"): Kernels({_FP32: 1, _FP16: 1}, 1, most_inputs=2),
+    (CUDNN, "ConvTranspose"): Kernels({_FP32: 1, _FP16: 1}, 1, most_inputs=2),
     (CONTRIB, "FusedMatMul"): Kernels({_FP32: 1, _FP16: 1, _FP64: 1, _BF16: 1}, 1),
     (CONTRIB, "Attention"): Kernels({_FP32: 1, _FP16: 1, _BF16: 1}, 1, host_inputs=frozenset({6})),
     (CONTRIB, "MultiHeadAttention"): Kernels(
@@ -133,6 +138,7 @@ class _Schema:
 @functools.cache
 def _schema(op_type: str, domain: str, opset: int) -> _Schema | None:
     """As this ORT has it, which may differ from the `onnx` package's."""
+    domain = "" if domain == CUDNN else domain
     known = (schema for schema in _schemas() if (schema.name, schema.domain) == (op_type, domain))
     earlier = {schema.since_version: schema for schema in known if schema.since_version <= opset}
     if not earlier:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from onnxweave.kernels.operators import (
+    channels_last,
     convolution,
     diffusion,
     elementwise,
@@ -85,6 +86,7 @@ OPERATORS: Mapping[str, type[Operator]] = {
     "QuantizeLinear": quantise.Quantize,
     "RotaryEmbedding": rotary.RotaryEmbedding,
     "com.microsoft.RotaryEmbedding": rotary.RotaryEmbedding,
+    **{f"{channels_last.DOMAIN}.{name}": one for name, one in channels_last.OPERATORS.items()},
 }
 
 # These have kernels in cuBLAS, cuDNN or ORT too, so the option `matmul` decides.
@@ -94,4 +96,6 @@ PRODUCTS: Mapping[str, type[Operator]] = {
     "MatMul": products.MatMul,
     "com.microsoft.FusedMatMul": products.MatMul,
     "com.microsoft.MatMulNBits": packed.MatMulNBits,
+    "com.microsoft.NhwcConv": convolution.Conv,
+    **{f"{channels_last.DOMAIN}.{name}": one for name, one in channels_last.PRODUCTS.items()},
 }
