@@ -221,8 +221,8 @@ def _body_nodes(
     for part in spelling(proto):
         # ORT does not fill in the defaults of a node in a body, and crashes for want of some.
         defaults = _defaults(part.op_type, part.domain, facts.opsets.get(part.domain, 1))
-        given = {attribute.name for attribute in part.attribute}
-        part.attribute.extend(default for default in defaults if default.name not in given)
+        named = {attribute.name for attribute in part.attribute}
+        part.attribute.extend(default for default in defaults if default.name not in named)
         yield part
 
 

@@ -54,7 +54,7 @@ def pointwise_settings(nest: Nest, alignment: int) -> list[dict[str, int]]:
     widest, count = vector_width(nest, alignment), product(axis.extent for axis in nest.axes)
     widths = [widest >> halvings for halvings in range(widest.bit_length())]
     # Windows of neighbouring elements overlap, so they are best left to neighbouring threads.
-    if any(isinstance(value, Reduce) for value in nest.values()):
+    if any(isinstance(value, Reduce) for value in nest.values()) and not _has_own_windows(nest):
         widths.reverse()
     is_flat = alignment > 1 and _transposed_axis(nest) is None
     return [
@@ -140,6 +140,16 @@ def _transposed_axis(nest: Nest) -> Axis | None:
                 if _stride(load, axis) == 1:
                     return axis
     return None
+
+
+def _has_own_windows(nest: Nest) -> bool:
+    """Whether no window reaches along the last axis, as when that has the channels."""
+    last = nest.axes[-1] if nest.axes else None
+    return last is not None and all(
+        _stride(load, last) in (0, 1)
+        and sizes.common_factor(sizes.substitute(load.offset, {last.variable: 0})) % 2 == 0
+        for load in _loads(nest)
+    )
 
 
 def _loads(nest: Nest) -> list[Load]:

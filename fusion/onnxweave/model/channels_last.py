@@ -15,6 +15,7 @@ from onnxweave.kernels.operators.channels_last import (
     DEPTHWISE,
     DOMAIN,
     GROUPED_NORM,
+    PLAIN_NAMES,
     PRODUCTS,
     filters_to_last,
     inverse,
@@ -24,6 +25,7 @@ from onnxweave.kernels.operators.channels_last import (
 from onnxweave.model import protos
 
 RANK = "rank"  # An attribute of each such node.
+UNMOVED = "unmoved"  # One of some: the result's shape as Reshape takes it, if no element moves.
 _PART_OF = "onnxweave: part of "
 
 
@@ -55,26 +57,25 @@ def spelling(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         return
     settings = {attribute.name: attribute for attribute in node.attribute}
     rank, inputs, parts = settings.pop(RANK).i, list(node.input), _Parts(node)
+    unmoved = settings.pop(UNMOVED, None)
     inputs[0] = parts.add("Transpose", inputs[:1], perm=to_first(rank))
     op_type, source = node.op_type, inputs[0]
     if op_type in PRODUCTS:
         inputs[1] = parts.add("Transpose", inputs[1:2], perm=to_first(rank))
     elif op_type == DEPTHWISE:
-        op_type = "Conv"
         inputs[1] = parts.add("Transpose", inputs[1:2], perm=inverse(filters_to_last(rank)))
     elif op_type == GROUPED_NORM:
-        target = helper.make_tensor(
-            "", onnx.TensorProto.INT64, [3], [0, settings.pop("groups").i, -1]
-        )
-        op_type = "InstanceNormalization"
-        inputs[0] = parts.add("Reshape", [source, parts.add("Constant", [], value=target)])
-    result = parts.add(op_type, inputs)
+        inputs[0] = parts.reshape(source, [0, settings.pop("groups").i, -1])
+    result = parts.add(PLAIN_NAMES.get(op_type, op_type), inputs)
     main = parts.nodes[-1]
     main.name, main.doc_string = node.name, ""
     main.attribute.extend(settings.values())
     if node.op_type == GROUPED_NORM:
         result = parts.add("Reshape", [result, parts.add("Shape", [source])])
-    parts.add("Transpose", [result], perm=to_last(rank))
+    if unmoved:
+        parts.reshape(result, unmoved.ints)
+    elif "keepdims" not in settings or settings["keepdims"].i:
+        parts.add("Transpose", [result], perm=to_last(rank))
     parts.nodes[-1].output[0] = node.output[0]
     yield from parts.nodes
 
@@ -91,3 +92,7 @@ class _Parts:
         node = helper.make_node(op_type, inputs, [result], name, note, None, None, **attributes)
         self.nodes.append(node)
         return result
+
+    def reshape(self, source: str, shape: Sequence[int]) -> str:
+        target = helper.make_tensor("", onnx.TensorProto.INT64, [len(shape)], shape)
+        return self.add("Reshape", [source, self.add("Constant", [], value=target)])

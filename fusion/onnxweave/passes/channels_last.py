@@ -33,7 +33,7 @@ class Stretch:
 
     convolutions: frozenset[ir.Node]
     depthwise: frozenset[ir.Node]  # Those of them that cuDNN will never get.
-    leading: frozenset[ir.Node]  # The other nodes whose results can reach one, channels last.
+    leading: frozenset[ir.Node]  # The nodes whose results can reach one, channels last.
     graph: ir.Graph
 
 
@@ -56,9 +56,9 @@ def move_stretches(stretches: Sequence[Stretch], facts: Facts, editor: Editor) -
         turner.forget_values()
         for node in list(stretch.graph):
             if node in stretch.convolutions:
-                turner.convolve(node, node in stretch.depthwise)
+                turner.convolve(node, node in stretch.depthwise, node in stretch.leading)
             elif not turner.has_turned(node) and _follows(node, stretch, turner, facts):
-                turner.turn(node)
+                turner.turn(node, node in stretch.leading)
     turner.finish()
     count = sum(len(stretch.convolutions) for stretch in stretches)
     return f"{counted(count, 'convolution')} with the channels as the last axis"
@@ -178,17 +178,18 @@ def _stays_ours(node: ir.Node, facts: Facts, policy: Policy) -> bool:
     users = (facts.operators.get(user) for user in node.successors())
     saves_pass = operator.has_bias or any(one and one.aligned(0) for one in users)
     is_small = facts.at_typical(operator.problem.depth) <= _MOST_TAPS
-    return is_small and (saves_pass or policy.matmul == "own")
+    is_plain = node.inputs[1] in facts.constant
+    return is_small and is_plain and (saves_pass or policy.matmul == "own")
 
 
 def _leading(graph: ir.Graph, moved: set[ir.Node], facts: Facts) -> frozenset[ir.Node]:
     wanted, found = {node.inputs[0] for node in moved}, set[ir.Node]()
     for node in reversed(graph):
         norm = grouped_norm(node, facts)
-        if node in moved or wanted.isdisjoint(norm[-1].outputs if norm else node.outputs):
+        if wanted.isdisjoint(norm[-1].outputs if norm else node.outputs):
             continue
         order = tuple(node.attributes.get_ints("perm") or ()) if node.op_type == "Transpose" else ()
-        if order and not node.domain and order == to_first(len(order)):
+        if node in moved or (order and not node.domain and order == to_first(len(order))):
             found.add(node)
         elif is_turnable(node, facts):
             found.add(node)

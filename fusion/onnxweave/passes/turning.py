@@ -12,21 +12,22 @@ from onnxweave.analysis.dependences import operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.host_values import is_symbolic
 from onnxweave.analysis.weights import is_weight
+from onnxweave.kernels.dtypes import FLOATS
 from onnxweave.kernels.operators import channels_last
 from onnxweave.kernels.operators.base import Kind, Operator, normal_axis
 from onnxweave.kernels.operators.channels_last import (
     DEPTHWISE,
+    DEQUANTIZE,
     DOMAIN,
     GROUPED_NORM,
     filters_to_last,
-    inverse,
     permuted,
     to_first,
     to_last,
 )
 from onnxweave.kernels.operators.layout import Slice
 from onnxweave.kernels.operators.reductions import Reduction
-from onnxweave.model.channels_last import RANK
+from onnxweave.model.channels_last import RANK, UNMOVED
 from onnxweave.model.editor import Editor
 
 # With the default of each one's axis.
@@ -49,9 +50,10 @@ def is_turnable(node: ir.Node, facts: Facts) -> bool:
         return False
     if operator.name == "Reshape":
         return bool(grouped_norm(node, facts) or _turned_target(operator))
-    if isinstance(operator, Reduction) and operator.name.startswith("Reduce"):
+    if isinstance(operator, Reduction):
         axes, pixels = list(operator.reduced_axes()), list(range(2, len(operator.x.shape)))
-        return bool(axes) and (bool(operator.attributes.get("keepdims", 1)) or axes == pixels)
+        fits = bool(axes) and (bool(operator.attributes.get("keepdims", 1)) or axes == pixels)
+        return fits and operator.dtype in FLOATS
     if operator.name in _ALONG_AN_AXIS:
         is_flattened = operator.kind is Kind.ROW and operator.opset < 13
         return not (is_flattened or operator.attributes.get("block_size"))
@@ -60,14 +62,9 @@ def is_turnable(node: ir.Node, facts: Facts) -> bool:
 
 
 def data_of(node: ir.Node, facts: Facts) -> list[ir.Value]:
-    """The inputs of a turnable node that would take a launch to turn."""
-    operator = facts.operators[node]
-    given = node.inputs if _turns_all(operator) else node.inputs[:1]
-    return [
-        value
-        for value in given
-        if value and value not in facts.constant and not _is_unmoved(value, operator, facts)
-    ]
+    """The inputs of a turnable node that must be turned while the model runs."""
+    given = node.inputs if _turns_all(facts.operators[node]) else node.inputs[:1]
+    return [v for v in given if v and v not in facts.constant and facts.types[v].count != 1]
 
 
 def grouped_norm(first: ir.Node, facts: Facts) -> Sequence[ir.Node]:
@@ -84,7 +81,8 @@ def grouped_norm(first: ir.Node, facts: Facts) -> Sequence[ir.Node]:
     given, (batch, groups, *rest) = facts.operators[first].x.shape, facts.operators[first].shape
     fits = len(given) > 2 and isinstance(given[1], int) and isinstance(groups, int) and groups > 0
     is_norm = fits and len(rest) == 1 and batch == given[0] and given[1] % groups == 0
-    return nodes if is_norm and facts.operators[nodes[-1]].shape == given else ()
+    is_norm = is_norm and facts.opsets[""] > 8 and facts.operators[nodes[-1]].shape == given
+    return nodes if is_norm else ()
 
 
 class Turner:
@@ -108,7 +106,7 @@ class Turner:
     def has_turned(self, node: ir.Node) -> bool:
         return node in self._idle
 
-    def convolve(self, node: ir.Node, is_depthwise: bool) -> None:
+    def convolve(self, node: ir.Node, is_depthwise: bool, is_leading: bool) -> None:
         """The bias becomes an Add, which joins the next kernel."""
         self._editor.move_before(node)
         x, weights, bias = (*node.inputs, None)[:3]
@@ -117,10 +115,12 @@ class Turner:
         order = filters_to_last(rank) if is_depthwise else to_last(rank)
         inputs = self._turned(x, rank), self._repacked(weights, order)
         op_type = DEPTHWISE if is_depthwise else node.op_type
-        (result,) = self._copy(node, inputs, {RANK: rank}, DOMAIN, op_type)
-        self._give(node, [self._editor.add("Add", result, bias) if bias else result], rank)
+        ending = {} if is_leading else self._ending(node)
+        (result,) = self._copy(node, inputs, {RANK: rank, **ending}, DOMAIN, op_type)
+        result = self._editor.add("Add", result, bias) if bias else result
+        self._give(node, [result], rank, is_end=bool(ending))
 
-    def turn(self, node: ir.Node) -> None:
+    def turn(self, node: ir.Node, is_leading: bool) -> None:
         self._editor.move_before(node)
         if node.op_type == "Shape":
             return self._measure(node)
@@ -133,10 +133,12 @@ class Turner:
         for position, value in enumerate(inputs if _turns_all(operator) else inputs[:1]):
             inputs[position] = value and self._turned(value, rank)
         if operator.name in channels_last.OPERATORS:
-            return self._give(node, self._copy(node, inputs, {RANK: rank}, DOMAIN), rank)
+            ending = {} if is_leading else self._ending(node)
+            results = self._copy(node, inputs, {RANK: rank, **ending}, DOMAIN)
+            return self._give(node, results, rank * (len(operator.shape) == rank), bool(ending))
         changes = self._settings(node, operator, inputs, rank)
         results = self._copy(node, inputs, changes, node.domain)
-        self._give(node, results, len(operator.shape) * (len(operator.shape) > 2))
+        self._give(node, results, len(operator.shape))
         return None
 
     def finish(self) -> None:
@@ -145,6 +147,15 @@ class Turner:
             self._editor.move_before(node)
             back = (self._transposed(value, to_first(rank)) if rank else value for value in results)
             self._editor.replace(node, *back)
+
+    def _ending(self, node: ir.Node) -> dict[str, list[int]]:
+        """A Transpose that moves nothing will be a view, so ORT would have none to cancel it."""
+        kind = self._facts.types.get(node.outputs[0])
+        _, *rest = shape = permuted(kind.shape, to_last(len(kind.shape))) if kind else (0,)
+        fixed = [extent for extent in rest if isinstance(extent, int) and extent > 0]
+        is_unmoved = len(fixed) == len(shape) - 1 > 1 and 1 in (fixed[-1], max(fixed[:-1]))
+        # Before opset 9, a Constant cannot hold the shape.
+        return {UNMOVED: [0, *fixed]} if is_unmoved and self._editor.opset > 8 else {}
 
     def _settings(
         self, node: ir.Node, operator: Operator, inputs: list[ir.Value | None], rank: int
@@ -164,17 +175,10 @@ class Turner:
             return {}
         if isinstance(operator, Slice):
             given = operator.integers("axes", 3) or range(len(operator.sizes("starts", 1) or ()))
-            axes, position = [place[normal_axis(axis, rank)] for axis in given], 3
-        elif isinstance(operator, Reduction):
-            axes, position = sorted(place[axis] for axis in operator.reduced_axes()), 1
-        else:
-            return {}
-        has_input = operator.has(1) or operator.opset >= (13 if node.op_type == "ReduceSum" else 18)
-        if not has_input:
-            return {"axes": axes}
-        dtype = operator.operand(1).dtype.numpy() if operator.has(1) else np.int64
-        inputs += [None] * (position + 1 - len(inputs))
-        inputs[position] = self._editor.constant(np.array(axes, dtype))
+            axes = [place[normal_axis(axis, rank)] for axis in given]
+            if not operator.has(1):
+                return {"axes": axes}
+            inputs[3:4] = [self._editor.constant(np.array(axes, operator.operand(1).dtype.numpy()))]
         return {}
 
     def _measure(self, node: ir.Node) -> None:
@@ -207,9 +211,11 @@ class Turner:
         )
         self._idle.update((norm, last))
 
-    def _give(self, node: ir.Node, results: Sequence[ir.Value], rank: int) -> None:
+    def _give(
+        self, node: ir.Node, results: Sequence[ir.Value], rank: int, is_end: bool = False
+    ) -> None:
         self._replaced[node] = results, rank
-        self._last.update(zip(node.outputs, results if rank else (), strict=False))
+        self._last.update(zip(node.outputs, results if rank and not is_end else (), strict=False))
 
     def _copy(
         self,
@@ -220,10 +226,13 @@ class Turner:
         op_type: str = "",
     ) -> Sequence[ir.Value]:
         results = self._editor.changed(node, op_type or node.op_type, inputs, changes, domain)
-        kind = self._facts.types[node.inputs[0]] if node.inputs[0] else None
+        kind = self._facts.types.get(node.outputs[0]) or self._facts.types.get(
+            node.inputs[0] or results[0]
+        )
+        keeps_rank = node.attributes.get_int("keepdims", 1)
         if domain == DOMAIN and kind:  # A forecast does not show it to ORT, which needs its type.
             results[0].type = ir.TensorType(kind.dtype)
-            results[0].shape = ir.Shape([None] * changes[RANK])
+            results[0].shape = ir.Shape([None] * (changes[RANK] if keeps_rank else 2))
         return results
 
     def _turned(self, value: ir.Value, rank: int) -> ir.Value:
@@ -254,11 +263,10 @@ class Turner:
         else:
             codes, *others = source.inputs
             assert codes is not None
-            operator = self._facts.operators[source]
-            is_whole = operator.operand(1).shape in ((), (1,))
-            changes = {} if is_whole else {"axis": inverse(order)[operator.axis(1)]}
-            inputs = [self._repacked(codes, order), *others]
-            (self._copies[weights, order],) = self._copy(source, inputs, changes, source.domain)
+            inputs, changes = [self._repacked(codes, order), *others], {RANK: len(order)}
+            (self._copies[weights, order],) = self._copy(
+                source, inputs, changes, DOMAIN, DEQUANTIZE
+            )
         return self._copies[weights, order]
 
     def _transposed(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
@@ -267,14 +275,6 @@ class Turner:
 
 def _turns_all(operator: Operator) -> bool:
     return operator.kind is Kind.POINTWISE or operator.name == "Concat"
-
-
-def _is_unmoved(value: ir.Value, operator: Operator, facts: Facts) -> bool:
-    """Whether it is broadcast along the channels, or along all the pixels."""
-    shape = facts.types[value].shape
-    _, channels, *pixels = (1,) * (len(operator.shape) - len(shape)) + shape
-    is_broadcast = operator.kind is Kind.POINTWISE and shape != operator.shape
-    return is_broadcast and (channels == 1 or set(pixels) == {1})
 
 
 def _turned_target(reshape: Operator) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from onnxweave.attention.multi_head import factor_of
 from onnxweave.errors import Unsupported
 from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.kernels.operators import channels_last
-from onnxweave.model.channels_last import RANK
+from onnxweave.model.channels_last import RANK, UNMOVED
 from onnxweave.planner.calls import Branch, Call, Delegated, call_of
 from onnxweave.planner.groups import Group, groups_among
 from onnxweave.planner.kernel_facts import KernelFacts
@@ -92,7 +92,7 @@ def _delegated(node: ir.Node, group: Group, facts: KernelFacts) -> Delegated:
     attributes.pop("accuracy_level", None)  # Only the CPU provider would round its input for it.
     if op_type == "NhwcConv" or domain == channels_last.DOMAIN:
         op_type, domain = op_type.removeprefix("Nhwc"), CUDNN
-        attributes.pop(RANK, None)
+        attributes = {name: one for name, one in attributes.items() if name not in (RANK, UNMOVED)}
     for position, value in enumerate(node.inputs if operator_name(node) == "MatMul" else ()):
         source = value.producer() if value and len(value.uses()) == 1 else None
         if source in group.nodes and value not in group.outputs and source and _swaps_last(source):

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 import onnxweave
+from onnxweave.analysis.facts import Facts
 from onnxweave.cost.gpus import target_of
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.kernels.generate import ENTRY
@@ -15,9 +16,12 @@ from onnxweave.kernels.lower import scratch_bytes
 from onnxweave.kernels.matrix.options import MatrixOptions
 from onnxweave.kernels.settings import tuned
 from onnxweave.kernels.variants import variants
+from onnxweave.model.editor import Editor
+from onnxweave.passes.channels_last import find_stretches, move_stretches
 from onnxweave.passes.simplify import simplify
 from onnxweave.planner.groups import find_groups
 from onnxweave.planner.kernel_facts import KernelFacts
+from onnxweave.planner.policy import Policy
 from onnxweave.planner.regions import lift
 from tests.helpers import parse, stock
 
@@ -40,6 +44,7 @@ class Kernels:
         has_mma=True,
         multiprocessors=0,
         weights=None,
+        channels_last=False,
     ):
         self._tolerance = TOLERANCES["tf32" if tf32 else kind]
         dtype = ir.DataType[kind.upper()].numpy()
@@ -49,6 +54,11 @@ class Kernels:
         model = ir.from_proto(parse(text.replace("{T}", kind), opset, **own))
         self._graph, self.dims = model.graph, dims or {}
         simplify(model, self._shapes(self.dims))
+        if channels_last:
+            known = Facts.of(model.graph, self._shapes(self.dims))
+            own = Policy("own", False, (), ())
+            move_stretches(find_stretches(model.graph, known, own), known, Editor(model))
+            simplify(model, self._shapes(self.dims))
         gpu = target_of("sm_90" if has_mma else "sm_75", multiprocessors=multiprocessors)
         facts = KernelFacts.under(self._graph, self._shapes(self.dims), MatrixOptions(gpu, tf32))
         found = find_groups(self._graph, facts, {})

@@ -12,14 +12,28 @@ from functools import cached_property
 from typing import ClassVar, TypeVar
 
 from onnxweave.kernels.loops import Index, TensorType, Value
-from onnxweave.kernels.operators import convolution, layout, norms, reductions, resize, windows
+from onnxweave.kernels.operators import (
+    convolution,
+    layout,
+    norms,
+    quantise,
+    reductions,
+    resize,
+    windows,
+)
 from onnxweave.kernels.operators.base import Operator, Read
 from onnxweave.sizes import Size
 
 DOMAIN = "onnxweave.channels_last"
 # The operators here that ONNX lacks.
 DEPTHWISE = "DepthwiseConv"  # Its weights are [1, taps..., filters].
+DEQUANTIZE = "DequantizeWeights"  # ORT would not move a Transpose up to the codes by itself.
 GROUPED_NORM = "GroupedInstanceNormalization"  # Of `groups` of channels, with a weight for each.
+PLAIN_NAMES = {
+    DEPTHWISE: "Conv",
+    DEQUANTIZE: "DequantizeLinear",
+    GROUPED_NORM: "InstanceNormalization",
+}
 
 _Item = TypeVar("_Item")
 
@@ -60,7 +74,7 @@ class _Turned(Operator):
         for position, order in self._orders().items():
             operand = self.operand(position)
             inputs[position] = replace(operand, shape=permuted(operand.shape, inverse(order)))
-        name = self.name.rpartition(".")[2].replace(DEPTHWISE, "Conv")
+        name = PLAIN_NAMES.get(name := self.name.rpartition(".")[2], name)
         inner = self.plain(name, self.opset, self.attributes, tuple(inputs), self.used)
         known = _turned(self.outputs, to_first(len(self.x.shape)))
         return replace(inner, outputs=known or tuple(inner.infer()))
@@ -113,6 +127,10 @@ class Resize(_Turned):
     plain, settings = resize.Resize, resize.Resize.settings
 
 
+class Dequantize(_Turned):
+    plain = quantise.Dequantize
+
+
 class Depthwise(_Turned):
     """Neighbouring filters' weights lie side by side, as their channels do."""
 
@@ -122,17 +140,28 @@ class Depthwise(_Turned):
         return {**super()._orders(), 1: filters_to_last(len(self.x.shape))}
 
 
-class GlobalPool(reductions.RowOperator):
+class Reduction(reductions.RowOperator):
+    """Any of `REDUCTIONS`. Without `keepdims`, it reduces all the pixels."""
+
+    settings = (1,)
+
+    @cached_property
+    def _plain(self) -> reductions.Reduction:
+        name = self.name.rpartition(".")[2]
+        return reductions.Reduction(name, self.opset, self.attributes, self.inputs)
+
     def reduced_axes(self) -> Sequence[int]:
-        return range(1, len(self.x.shape) - 1)
+        return sorted(permuted(to_first(len(self.x.shape)), self._plain.reduced_axes()))
 
     def infer(self) -> Sequence[TensorType]:
-        batch, *pixels, channels = self.x.shape
-        return self.like_input([batch, *[1] * len(pixels), channels])
+        axes, keeps = self.reduced_axes(), self.attributes.get("keepdims", 1)
+        extents = enumerate(self.x.shape)
+        return self.like_input(
+            [1 if a in axes else e for a, e in extents if keeps or a not in axes]
+        )
 
     def element(self, read: Read, index: Index, output: int) -> Value:
-        reduction = reductions.REDUCTIONS[self.name.rpartition(".")[2]]
-        return reduction.apply(self, read(0, self.across(index)))
+        return reductions.REDUCTIONS[self._plain.name].apply(self, read(0, self.across(index)))
 
 
 class GroupNorm(norms.GroupNorm):
@@ -147,13 +176,14 @@ class GroupedNorm(GroupNorm):
 
 OPERATORS: Mapping[str, type[Operator]] = {
     **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], Pool),
-    **dict.fromkeys(["GlobalAveragePool", "GlobalMaxPool"], GlobalPool),
+    **dict.fromkeys(reductions.REDUCTIONS, Reduction),
     **dict.fromkeys(["GroupNormalization", "InstanceNormalization"], GroupNorm),
     "BatchNormalization": BatchNorm,
     "LRN": LRN,
     "Pad": Pad,
     "Resize": Resize,
     DEPTHWISE: Depthwise,
+    DEQUANTIZE: Dequantize,
     GROUPED_NORM: GroupedNorm,
 }
 PRODUCTS: Mapping[str, type[Operator]] = {
