@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from onnxweave.kernels import dtypes
-from onnxweave.kernels.operators import OPERATORS, PRODUCTS
+from onnxweave.kernels.operators import OPERATORS, PRODUCTS, channels_last
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 CLASSES = {"floats": dtypes.FLOATS, "integers": dtypes.INTEGERS}
@@ -21,6 +21,8 @@ def spell(types):
 def table():
     rows = defaultdict(list)
     for name, operator in sorted({**OPERATORS, **PRODUCTS}.items()):
+        if name.startswith(channels_last.DOMAIN):  # No model has these.
+            continue
         rows[
             operator.kind.value, operator.kind.name.lower(), spell(operator.input_types(name))
         ].append(name)

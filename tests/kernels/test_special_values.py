@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxweave.kernels.operators import OPERATORS
+from onnxweave.kernels.operators import OPERATORS, channels_last
 from onnxweave.kernels.operators.base import Kind
 from tests.helpers import fuse, normal, stock
 from tests.kernels.exact import assert_exact, fused_nodes, model_of, type_name, wrong_places
@@ -64,7 +64,9 @@ def test_every_operator_that_computes_is_covered():
     calls = " ".join((FLOATS, ACTIVATIONS, INTEGERS, LOGIC, SHIFTS, OTHERS, MAXIMA, COMPOSED))
     named = {call.split("(")[0].split("<")[0] for call in calls.split()}
     assert {
-        name for name, op in OPERATORS.items() if op.kind in (Kind.POINTWISE, Kind.ROW)
+        name.removeprefix(f"{channels_last.DOMAIN}.").removeprefix("Grouped")
+        for name, op in OPERATORS.items()
+        if op.kind in (Kind.POINTWISE, Kind.ROW)
     } <= named
 
 

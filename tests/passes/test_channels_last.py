@@ -56,7 +56,7 @@ BETWEEN = {
     "depthwise": f"p = Conv<group = 8, {SAME}>(a, each, b)  c = Relu(p)",
     "quantised": "p = QuantizeLinear(a, step)  q = DequantizeLinear(p, step)"
     f"  k = DequantizeLinear<axis = 0>(codes, steps)  c = Conv<{SAME}>(q, k, b)",
-    "spreading": "p = ConvTranspose<strides = [2,2], pads = [1,1,0,0]>(a, w, b)  c = Relu(p)",
+    "spreading": "p = ConvTranspose<strides = [2,2], pads = [1,0,1,0]>(a, w, b)  c = Relu(p)",
 }
 
 
@@ -144,7 +144,7 @@ GEOMETRIES = [
     ("Conv", "1,8,9,7", (8, 8, 3, 3), 'auto_pad = "SAME_LOWER", strides = [2,2]'),
     ("Conv", "3,8,21", (5, 8, 4), "dilations = [2], pads = [3,1]"),
     ("Conv", "1,3,5,6,7", (4, 3, 2, 3, 1), "strides = [1,2,3]"),
-    ("ConvTranspose", "1,8,5,4", (8, 3, 3, 4), "strides = [2,3], pads = [1,0,0,1], group = 2"),
+    ("ConvTranspose", "1,8,5,4", (8, 3, 3, 4), "strides = [2,3], pads = [1,0,1,0], group = 2"),
     ("ConvTranspose", "2,4,9", (4, 6, 3), "strides = [2], output_padding = [1]"),
 ]
 

@@ -43,7 +43,7 @@ def test_strides_padding_dilation_groups_and_ranks(x, w, attributes, kind):
     [
         ("2,5,4,8", (8, 12, 2, 2), "strides = [2,2]", 12),
         ("1,5,4,6", (6, 5, 3, 4), "strides = [2,2], pads = [1,1,1,1], output_padding = [1,0]", 5),
-        ("2,9,4", (4, 3, 3), "strides = [3], dilations = [2], group = 2, pads = [0,2]", 6),
+        ("2,9,4", (4, 3, 3), "strides = [3], dilations = [2], group = 2, pads = [2,2]", 6),
         ("1,4,4,3", (3, 9, 3, 1), "strides = [2,3]", 9),
     ],
 )

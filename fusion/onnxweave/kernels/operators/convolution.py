@@ -307,4 +307,6 @@ def transposed_fits(
         (result,) = ConvTranspose("", 1, settings, tuple(operands)).infer()
     except Unsupported:
         return False
-    return bias is None or bias.shape == result.shape[-1:]
+    pads = list(settings.get("pads", ()))
+    is_even = pads[: len(pads) // 2] == pads[len(pads) // 2 :]  # Else ORT does not ask cuDNN.
+    return is_even and (bias is None or bias.shape == result.shape[-1:])
