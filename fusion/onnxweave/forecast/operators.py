@@ -118,8 +118,11 @@ def _embedding(op: Operation, target: Target) -> list[Time]:
 
 # Those whose arithmetic can outlast their bytes, with what our own kernels call for them.
 _FUNCTIONS = {
-    **{name: name.lower() for name in ("Cos", "Erf", "Gelu", "Log", "Sigmoid", "Sin", "Tanh")},
-    **{f"com.microsoft.{kind}Gelu": "gelu" for kind in ("", "Bias", "Fast")},
+    **{name: name.lower() for name in ("Cos", "Erf", "Log", "Sigmoid", "Sin", "Tanh")},
+    # ORT calls the library's erf or tanh, where our exact GELU has a shorter formula.
+    **dict.fromkeys(
+        ["Gelu", *(f"com.microsoft.{kind}Gelu" for kind in ("", "Bias", "Fast"))], "tanh_gelu"
+    ),
     **dict.fromkeys(["com.microsoft.QuickGelu", "com.microsoft.SwiGLU"], "sigmoid"),
 }
 _RULES: Mapping[str, _Rule] = {
