@@ -38,7 +38,8 @@ class SetUp:
         return microseconds(self.steps)
 
     def __str__(self) -> str:
-        options = [f"{name}=1" for name, is_on in asdict(self.provider).items() if is_on]
+        changed = asdict(self.provider).items() - asdict(ProviderOptions()).items()
+        options = [f"{name}={is_on:d}" for name, is_on in sorted(changed)]
         doubt = f" ({len(self.shapeless)} nodes have no known shape)" * bool(self.shapeless)
         return ", ".join([*self.chain, *options]) + doubt
 

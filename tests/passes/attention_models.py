@@ -15,7 +15,7 @@ GUARDED = "raw = Softmax<axis = 3>(masked)  nan = IsNaN(raw)  p = Where(nan, zer
 def attention(scores=ADDED, softmax=PLAIN, dtype=np.float16, size=16, opset=17, sizes=(3, 16, 24)):
     """`sizes` are the batch, the queries and the keys."""
     kind, (batch, new, old) = "float16" if dtype == np.float16 else "float", sizes
-    masks = {"keep": "bool", "bias": kind}
+    masks = {"keep": "bool", "bias": kind, "exact": "float"}
     declared = (f", {t}[{batch}, 1, {new}, {old}] {n}" for n, t in masks.items() if n in scores)
     text = f"""g ({kind}[{batch}, {new}, 2, {size}] x, {kind}[{batch}, 2, {old}, {size}] k,
         {kind}[{batch}, 2, {old}, {size}] v {"".join(declared)}) => ({kind}[?, ?, 2, {size}] y) {{

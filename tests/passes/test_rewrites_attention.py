@@ -15,6 +15,7 @@ from tests.passes.rewriting import rewritten
 
 HALF = 4e-3
 BIASED = f"{SCALED}  masked = Add(scores, bias)"
+WIDENED = f"{SCALED}  wide = Cast<to = 1>(scores)  masked = Add(wide, exact)"
 
 
 @pytest.fixture
@@ -87,6 +88,16 @@ def test_a_choice_of_two_numbers_is_made_safe_without_a_launch(tmp_path, dtype, 
     result.check(HALF if dtype == np.float16 else 2e-5, **given)
 
 
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, np.finfo(np.float32).min, -np.inf, 1e5])
+@pytest.mark.usefixtures("at_any_cost")
+def test_an_fp32_mask_on_fp16_scores_keeps_its_range(tmp_path, hidden):
+    model = attention(WIDENED, "r = Softmax(masked)  p = Cast<to = 10>(r)")
+    fused, given = fuse(model, tmp_path, matmul="library"), feeds(model)
+    assert is_rewritten(fused)
+    given["exact"][0, :, :, :5], given["exact"][1, :, 2] = hidden, hidden
+    fused.check(given, 2 * HALF)
+
+
 @pytest.mark.parametrize("matmul", ["auto", "own"])
 def test_scores_that_are_replaced_stay_replaced(tmp_path, matmul):
     model = parse(Path(__file__).with_name("replaced_scores.onnxtxt").read_text())
@@ -115,10 +126,11 @@ def test_scores_that_are_replaced_stay_replaced(tmp_path, matmul):
             dtype=np.float32,
             sizes=(3, 16, 256),
         ),
+        attention(WIDENED, "h = Cast<to = 10>(masked)  p = Softmax(h)"),
     ],
     ids=[
         *("short fp32", "few queries", "odd head size", "large batch", "other axis"),
-        *("weights changed", "two masks", "mask enlarged", "scores rounded"),
+        *("weights changed", "two masks", "mask enlarged", "scores rounded", "mask rounded"),
     ],
 )
 def test_what_would_not_be_one_launch_or_the_same_stays(tmp_path, model):

@@ -32,6 +32,7 @@ _MOST_HEADS = _LARGEST_HEAD = 1024
 _MOST_ELEMENTS = 2**31 - 1  # Strides and offsets are ints.
 _MASK_ALIGNMENT = 8  # Of both lengths. Other keys make CUTLASS throw, and other queries avoid it.
 _SAFE_FP32 = 1e30  # The kernels multiply by log2(e), which overflows near the largest float.
+_ABSORBING = 2.0**28  # Added to so large a float, a score of up to 16 is lost.
 _MOST_LAUNCHES = 2  # Flash attention may split the keys, and then joins the parts.
 
 
@@ -83,7 +84,8 @@ def _read(attention: Attention, facts: Facts) -> MultiHead | None:
         elif name == "Add" and not mask:  # The sum of two could overflow, or absorb one of them.
             mask = node.inputs[node.inputs[0] is scores]
         elif name == "Cast":  # Any other type would round more than the products do.
-            if node.attributes.get_int("to") not in (_FP32, dtype):
+            is_masked_wider = place < middle and mask and facts.types[mask].dtype == _FP32
+            if node.attributes.get_int("to") not in (_FP32, _FP32 if is_masked_wider else dtype):
                 return None
         elif place < middle or name not in ("Softmax", "IsNaN", "Where"):
             return None
@@ -91,7 +93,7 @@ def _read(attention: Attention, facts: Facts) -> MultiHead | None:
     if (
         operator_name(nodes[0]) == operator_name(nodes[-1]) == "MatMul"
         and dtype in (_FP32, _FP16)
-        and (not mask or facts.types[mask].dtype == dtype)
+        and (not mask or facts.types[mask].dtype in (dtype, _FP32))
         and len(q) == len(k) == len(v) == len(s) in (3, 4)
     ):
         size, width, *heads = map(facts.at_typical, (q[-1], v[-1], *q[1:-2]))
@@ -165,13 +167,19 @@ def fold(form: MultiHead, facts: Facts, editor: Editor) -> None:
     def packed(heads: ir.Value, size: int) -> ir.Value:
         return add("Reshape", add("Transpose", heads, perm=[0, 2, 1, 3]), [0, 0, count * size])
 
-    query, key, value = map(as_heads, form.operands)
+    query, key, value = form.operands
+    bias = None
+    if form.mask and facts.types[form.mask].dtype != form.dtype:
+        query, bias = _with_wider_mask(form, editor)
+    elif form.mask:
+        bias = _bias(form, facts, editor)
+    query, key, value = map(as_heads, (query, key, value))
     key = add("Transpose", key, perm=[0, 1, 3, 2])
     result = add(
         "MultiHeadAttention",
         packed(query, form.sizes[0]),
         *((key, value) if form.avoids_tensorrt else map(packed, (key, value), form.sizes)),
-        *((None, None, as_heads(_bias(form, facts, editor))) if form.mask else ()),
+        *((None, None, as_heads(bias)) if bias else ()),
         domain="com.microsoft",
         num_heads=count,
         scale=form.scale,
@@ -205,6 +213,19 @@ def _bias(form: MultiHead, facts: Facts, editor: Editor) -> ir.Value:
     # Softmax makes NaN of a row of minus infinity, where some of the kernels make zeros.
     highest = editor.along("ReduceMax", bias, len(shape) - 1)
     return add("Add", bias, add("Sub", highest, highest))
+
+
+def _with_wider_mask(form: MultiHead, editor: Editor) -> tuple[ir.Value, ir.Value]:
+    """The queries and an fp16 bias, for a mask that is added in fp32.
+
+    Each row's highest bias becomes 0. If it was huge it hid the scores, as a query of 0 does.
+    """
+    add, shape = editor.add, [*[1] * (2 if form.heads else 1), *form.lengths]
+    mask = form.mask if form.mask_scale == 1 else add("Mul", form.mask, form.mask_scale)
+    highest = editor.along("ReduceMax", wide := add("Expand", mask, shape), len(shape) - 1)
+    counts = add("Cast", add("Less", add("Abs", highest), _ABSORBING), to=form.dtype)
+    bias = add("Cast", add("Sub", wide, highest), to=form.dtype)
+    return add("Mul", form.operands[0], counts), bias
 
 
 def _chooses_finite_numbers(node: ir.Node, facts: Facts) -> bool:

@@ -35,7 +35,7 @@ def estimate(
     provider_option: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="KEY=VALUE", help="Of the CUDA provider: prefer_nhwc=1 or fuse_conv_bias=1."
+            metavar="KEY=VALUE", help="Of the CUDA provider: prefer_nhwc, fuse_conv_bias, use_tf32."
         ),
     ] = None,
     as_json: AsJson = False,
