@@ -185,11 +185,12 @@ def fold(form: MultiHead, facts: Facts, editor: Editor) -> None:
         scale=form.scale,
     )
     result = add("Reshape", result, [0, 0, count, form.sizes[1]])
-    result = add("Transpose", result, perm=[0, 2, 1, 3])
     if form.attention.zeroes_nan:
         # Weights of zero give zero, but NaN in each column where a value is not finite.
         unweighted = editor.along("ReduceSum", add("Sub", value, value), 2)
+        unweighted = add("Reshape", unweighted, [0, 1, count, form.sizes[1]])
         result = add("Where", add("IsNaN", result), unweighted, result)
+    result = add("Transpose", result, perm=[0, 2, 1, 3])  # The model's next one undoes it.
     shape = [form.batch, form.lengths[0], form.sizes[1]]
     editor.replace(last, result if has_heads else add("Reshape", result, shape))
 

@@ -49,6 +49,7 @@ class Pass:
 
 
 _UNFOLD = Pass("unfold attention", attention.find_folded, attention.unfold, is_intricate=True)
+_FOLD = Pass("fold norms", fold_norms.find_folds, fold_norms.apply_folds, is_intricate=True)
 _TURN = Pass("channels last", channels_last.find_stretches, channels_last.move_stretches)
 PASSES = (
     Pass(
@@ -58,9 +59,9 @@ PASSES = (
         is_intricate=True,
     ),
     _UNFOLD,
-    Pass("attention", attention.find_foldable, attention.fold, is_intricate=True),
-    Pass("fold norms", fold_norms.find_folds, fold_norms.apply_folds, is_intricate=True),
+    _FOLD,
     Pass("merge", merge.find_merges, merge.apply_merges),
+    Pass("attention", attention.find_foldable, attention.fold, is_intricate=True),
     Pass("split bias", split_bias.find_biases, split_bias.split_biases, wins_ties=True),
     Pass("join heads", join_heads.find_joins, join_heads.apply_joins, is_intricate=True),
     Pass("repack", repack.find_weights, repack.repack, wins_ties=True),
@@ -136,6 +137,8 @@ def run_passes(
         limit = SLACK if one is _TURN else 1 + _LEAST_GAIN if may_tie else 1 - _LEAST_GAIN
         if one is _UNFOLD and policy.matmul == "own":
             reason = _left_decomposed(layout, {name for name, _ in new - old})
+        elif one is _FOLD and not any(site.has_norm for site in layout.sites):
+            reason = "no product with such a norm is estimated to be faster in our kernel"
         elif layout.microseconds > time * limit:
             reason = f"it is estimated to take {layout.microseconds:.1f} us"
             reason += f", and fusion alone {time:.1f}"

@@ -20,6 +20,7 @@ from onnxweave.analysis.dependences import (
 )
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.host_values import Array, is_symbolic
+from onnxweave.analysis.uniform import uniform_number
 from onnxweave.kernels.dtypes import FLOATS
 from onnxweave.kernels.operators import FIRST_OPSET
 from onnxweave.kernels.operators.base import Kind, Operand, Operator
@@ -222,9 +223,20 @@ class _Simplifier:
             return same[0]
         neutral, positions = _NEUTRAL_OPERANDS.get(name, (0, ()))
         for position in positions:
-            if _is_exactly(operator.operand(position), neutral):
+            is_neutral = _is_exactly(operator.operand(position), neutral)
+            if is_neutral or self._is_empty_mask(node, position):
                 return same[1 - position]
         return None
+
+    def _is_empty_mask(self, node: ir.Node, position: int) -> bool:
+        """Exporters add zeros to scores that have no mask. Softmax ignores the sign of a zero."""
+        readers = {operator_name(reader) for reader in node.outputs[0].consumers()}
+        if operator_name(node) != "Add" or readers != {"Softmax"}:
+            return False
+        operator = self._facts.operators[node]
+        pairs = zip(operator.operand(position).shape[::-1], operator.shape[::-1], strict=False)
+        always_fits = all(own in (1, whole) for own, whole in pairs)
+        return always_fits and uniform_number(node.inputs[position], self._facts) == 0
 
     def _is_idle_dropout(self, node: ir.Node) -> bool:
         if operator_name(node) != "Dropout" or any(value.uses() for value in node.outputs[1:]):

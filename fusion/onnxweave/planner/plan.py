@@ -236,7 +236,7 @@ class Planner:
             if not losers:
                 return replace(layout, charges=charges)
             # One with a norm may win once it also gets the epilogue of the product before it.
-            for site, reason in [one for one in losers if not _has_norm(one[0])] or losers:
+            for site, reason in [one for one in losers if not one[0].has_norm] or losers:
                 products = products_among(site.group.nodes, facts)
                 excluded.update({str(node.name): reason for node in products})
 
@@ -346,11 +346,6 @@ def _spared(contenders: Sequence[Site], library: Layout) -> list[Times]:
         for node in nodes if homes.keys() >= set(nodes) else ():
             spared[homes[node]] = spared[homes[node]] + times / len(nodes)
     return spared
-
-
-def _has_norm(site: Site) -> bool:
-    kinds = (step.operator.kind for step in site.region.steps)
-    return Kind.ROW in kinds and not site.has_attention
 
 
 def _launches(layout: Layout) -> int:

@@ -48,6 +48,12 @@ class Site:
         return any(part.attention for part in self.region.parts)
 
     @property
+    def has_norm(self) -> bool:
+        """Beside a product."""
+        kinds = {step.operator.kind for step in self.region.steps}
+        return {Kind.ROW, Kind.MATRIX} <= kinds and not self.has_attention
+
+    @property
     def has_tf32(self) -> bool:
         return any(variant.needs_tf32 for variants in self.launches for variant in variants)
 

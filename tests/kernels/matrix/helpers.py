@@ -10,10 +10,13 @@ import onnx_ir as ir
 import onnxweave
 from onnxweave.analysis.facts import Facts
 from onnxweave.cost.gpus import target_of
+from onnxweave.cost.work import Unit
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.kernels.generate import ENTRY
 from onnxweave.kernels.lower import scratch_bytes
+from onnxweave.kernels.matrix.offers import Offers
 from onnxweave.kernels.matrix.options import MatrixOptions
+from onnxweave.kernels.matrix.tiles import TILES, Schedule
 from onnxweave.kernels.settings import tuned
 from onnxweave.kernels.variants import variants
 from onnxweave.model.editor import Editor
@@ -160,3 +163,14 @@ def graph(inputs, body, **ranks):
 
 def ints(**lists):
     return " ".join(f"{n} = Constant<value_ints = {list(v)}>()" for n, v in lists.items()) + " "
+
+
+def force_tile(monkeypatch, tile):
+    """The fp32 form of a TF32 kernel keeps its own choice if it cannot have this one."""
+    chosen, suits_fp32 = Offers.chosen, tile in TILES and tile.sums <= 64
+
+    def forced(self, may_be_small):
+        is_able = suits_fp32 or self.unit is not Unit.FP32
+        return (Schedule(1, tile), 1) if is_able else chosen(self, may_be_small)
+
+    monkeypatch.setattr(Offers, "chosen", forced)

@@ -11,10 +11,9 @@ from onnxweave.cuda import sass
 from onnxweave.cuda.assemble import assemble
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.emulator.traffic import count_traffic
-from onnxweave.kernels.matrix.offers import Offers
-from onnxweave.kernels.matrix.tiles import TILES, Schedule
+from onnxweave.kernels.matrix.tiles import ROW_TILES, TILES
 from onnxweave.kernels.matrix.work import issue_slot
-from tests.kernels.matrix.helpers import Kernels, graph
+from tests.kernels.matrix.helpers import Kernels, force_tile, graph
 from tests.kernels.matrix.test_attention import attention, with_tile
 from tests.kernels.matrix.test_products import gemm
 
@@ -26,6 +25,7 @@ TILED += [
     ("fp16", TILES[4], 1),
     ("fp32", TILES[9], 0),
     ("fp32", TILES[10], 1),
+    *((core, tile, 0) for tile in ROW_TILES for core in ("fp16", "tf32")),
 ]
 CONV = graph("x[1,16,16,16] w[64,16,3,3]", "y = Conv<pads = [1, 1, 1, 1]>(x, w)", y=4)
 OTHERS = {
@@ -65,10 +65,23 @@ def hold(kernels, in_main_loop, arch):
 
 @pytest.mark.parametrize(("core", "tile", "turned"), TILED)
 def test_tiles(core, tile, turned, monkeypatch):
-    monkeypatch.setattr(Offers, "chosen", lambda *_: (Schedule(1, tile), 1))
+    force_tile(monkeypatch, tile)
     kernels = Kernels(gemm(tile.rows, tile.columns, 192, turned, turned), **CORES[core]).check()
     wanted = {"LDGSTS", "FFMA"} if core == "fp32" else {"LDGSTS", "HMMA", "LDSM"}
     assert not hold(kernels, wanted, "sm_90" if turned else "sm_80").wasteful
+
+
+@pytest.mark.parametrize("tile", ROW_TILES)
+@pytest.mark.parametrize("core", ["fp16", "tf32"])
+@pytest.mark.parametrize("shape", [(101, 67, 333), (104, 136, 264)])
+def test_row_tiles_at_ragged_edges_with_transposed_weights_and_results(
+    shape, core, tile, monkeypatch
+):
+    force_tile(monkeypatch, tile)
+    rows, columns, depth = shape
+    body = "r = Relu(a)  p = Gemm<transB = 1>(r, b)  y = Transpose(p)"
+    text = graph(f"a[{rows},{depth}] b[{columns},{depth}]", body, y=2)
+    Kernels(text, **CORES[core]).check().check(tight=tile.within(48 << 10) != tile)
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -82,7 +95,7 @@ def test_the_main_loop_has_no_more_instructions_than_the_model_of_time_counts(na
     if not sass.is_available():
         pytest.skip("needs nvdisasm")
     tile = next(tile for tile in TILES if tile.rows == tile.columns == 64)
-    monkeypatch.setattr(Offers, "chosen", lambda *_: (Schedule(1, tile), 1))
+    force_tile(monkeypatch, tile)
     body = (
         "n = LayerNormalization(a, ones)  y = MatMul(n, b)"
         if name == "norm"

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import onnxweave
-from onnxweave.kernels.matrix.offers import Offers
-from onnxweave.kernels.matrix.tiles import TILES, Schedule
-from tests.kernels.matrix.helpers import Kernels, graph
+from onnxweave.kernels.matrix.tiles import TILES
+from tests.kernels.matrix.helpers import Kernels, force_tile, graph
 from tests.kernels.matrix.test_machine_code import hold
 
 LAYER, RMS = "LayerNormalization<epsilon = 1e-12>", "RMSNormalization<epsilon = 1e-6>"
@@ -38,7 +37,7 @@ def check_rows(kernels, rows, depth):
 @pytest.mark.parametrize("number", [2, 4, 7, 9, 12])
 def test_tiles(number, monkeypatch):
     tile = TILES[number]
-    monkeypatch.setattr(Offers, "chosen", lambda *_: (Schedule(1, tile), 1))
+    force_tile(monkeypatch, tile)
     kernels = normed(LAYER, tile.rows, tile.columns, 208).check()
     check_rows(kernels, [(50 * (n % 3), 1) for n in range(tile.rows)], 208)
     assert not hold(kernels, {"LDGSTS", "HMMA"}, "sm_90").wasteful

@@ -11,7 +11,7 @@ from onnxweave.cost.gpus import target_named, target_of
 from onnxweave.cost.work import Unit
 from onnxweave.kernels.matrix import ranking
 from onnxweave.kernels.matrix.split import Split
-from onnxweave.kernels.matrix.tiles import TILES, Order, Problem, Schedule
+from onnxweave.kernels.matrix.tiles import ROW_TILES, TILES, Order, Problem, Schedule
 
 H100 = target_named("H100")
 
@@ -49,6 +49,15 @@ def test_a_tile_past_a_full_wave_is_cut_into_small_ones():
     assert best.small and best.shared_bytes > 48 << 10 >= best.tight.shared_bytes
     point = compare(problem, Unit.HALF, H100)
     assert point.hybrid > 0.9 > point.single and point.estimated_gain > 1
+
+
+def test_row_tiles_need_a_left_operand_in_rows_and_never_split_a_sum():
+    def offered(**around):
+        given = Problem(1, 96, 64, 8192), Unit.HALF, H100, True, ranking.Around(**around)
+        return [one for one in ranking.candidates(*given) if one.large.rows in (16, 96)]
+
+    assert len(offered()) == len(ROW_TILES) and not offered(has_rows=False)
+    assert not any(one.filled or one.small for one in offered())
 
 
 def test_full_waves_need_no_small_tile():

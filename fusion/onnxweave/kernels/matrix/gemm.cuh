@@ -6,7 +6,7 @@ struct Tile {
   static constexpr int slices = Slices, stages = Stages, tight_stages = TightStages;
   static constexpr int share = Depth / Slices;  // Of a stage, for one slice of the threads.
   static constexpr int sums = Rows * Columns * Slices / block_threads;  // Of a thread.
-  static constexpr int pass = sums > 32 ? Rows * 32 / sums : Rows;  // Rows drained at once.
+  static constexpr int pass = Rows / ((sums + 31) / 32);  // Rows drained at once.
   using Results = Panel<float, Slices * pass, Columns, true, 1, 2>;
 };
 
@@ -89,7 +89,7 @@ struct TensorCore {
   using Left = Side<Shape::rows, LeftAlongDepth>;
   using Right = Side<Shape::columns, RightAlongDepth>;
   static constexpr int warps = block_threads / 32 / Shape::slices;
-  static constexpr int wide = Shape::sums > 64 ? 4 : Shape::sums > 16 ? 2 : 1;
+  static constexpr int wide = Shape::sums > 64 ? 4 : Shape::sums > 16 || warps == 1 ? 2 : 1;
   static constexpr int across = Shape::columns / (16 * wide), down = warps / across;
   static constexpr int high = Shape::rows / (16 * down), step = 32 / sizeof(T);
   static_assert(high * 16 * down == Shape::rows && Shape::share % step == 0);

@@ -50,7 +50,8 @@ class Offers:
         code = replace(
             code, lead_trips=at_typical(known.lead_trips), has_residual=known.has_residual
         )
-        self.around = ranking.Around(nest.target.others, nest.products, nest.is_alone, code)
+        launch = nest.target.others, nest.products, nest.is_alone
+        self.around = ranking.Around(*launch, code, self.operands[0].along_depth)
         self._is_single = self._problem.is_fixed or self._is_small(self.typical)
 
     def for_tuning(self) -> Iterator[Schedule]:

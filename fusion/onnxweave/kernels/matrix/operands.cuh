@@ -144,9 +144,8 @@ struct Transfer {
 
   INLINE void begin(P panel, const Loader& loader, Index first_outer, Index first_k) {
     __builtin_assume(number < across && line < block_threads / across);
-    if (vectors < block_threads && threadIdx.x >= vectors) return;
 #pragma unroll
-    for (int n = 0; n < share; ++n) {
+    for (int n = 0; n < share && has(n); ++n) {
       const auto item = loader(first_outer + outer + n * outer_step, first_k + k + n * depth_step);
       if constexpr (VectorOf<Loader>::is_async) copy_async(target(panel, n), item);
       else held[n] = fetch(item);
@@ -154,9 +153,13 @@ struct Transfer {
   }
 
   INLINE void end(P panel) const {
-    if (VectorOf<Loader>::is_async || (vectors < block_threads && threadIdx.x >= vectors)) return;
+    if (VectorOf<Loader>::is_async) return;
 #pragma unroll
-    for (int n = 0; n < share; ++n) put(target(panel, n), held[n]);
+    for (int n = 0; n < share && has(n); ++n) put(target(panel, n), held[n]);
+  }
+
+  static INLINE bool has(int n) {
+    return (n + 1) * block_threads <= vectors || n * block_threads + threadIdx.x < vectors;
   }
 
   INLINE auto* target(P panel, int n) const {

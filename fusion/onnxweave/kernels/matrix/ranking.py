@@ -14,6 +14,7 @@ from onnxweave.cost.launch import launch_time
 from onnxweave.cost.work import Unit, Work
 from onnxweave.kernels.matrix.split import Split, fillings
 from onnxweave.kernels.matrix.tiles import (
+    ROW_TILES,
     THIN,
     TILES,
     Problem,
@@ -54,6 +55,7 @@ class Around(NamedTuple):
     products: int = 1  # In its launch. They are taken to be alike.
     is_alone: bool = True
     code: Code = Code(0, 0)  # Its bytes are those of the plain product.
+    has_rows: bool = True  # Whether the left operand is read along the depth.
 
 
 _ALONE = Around()
@@ -73,6 +75,7 @@ def candidates(
     is_crowded = unit is Unit.FP32 or around.code.norm
     tiles = [tile for tile in TILES if not is_crowded or tile.sums <= _MOST_CROWDED_SUMS]
     found = [*_pairs(problem, tiles, unit, gpu, is_fixed)]
+    tiles += ROW_TILES if around.has_rows and not is_crowded else ()
     for tile in tiles if is_fixed else ():
         order = best_order(problem, tile, gpu.multiprocessors, is_fixed=True)
         found.append(whole := Schedule(gpu.multiprocessors, tile, order=order))

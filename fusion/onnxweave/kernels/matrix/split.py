@@ -8,7 +8,7 @@ from onnxweave.sizes import Size, ceil_div, less, maximum, minimum
 
 MOST_PARTS = 32
 SHORTEST_PART = 128
-_MULTIPLE = 64  # Keeps every vector aligned, and every stage but the last full.
+PART_MULTIPLE = 64  # Keeps every vector aligned, and every stage but the last full.
 _JOINED_BYTES = 16 << 10  # What one multiprocessor gets from L2 in the time of a round trip.
 
 
@@ -24,9 +24,9 @@ class Split(NamedTuple):
         """Into at most `filled` blocks. With too many tiles for that, no sum is split."""
         if not filled:
             return cls(tiles, 1, depth)
-        units, most = ceil_div(depth, _MULTIPLE), minimum(depth // SHORTEST_PART, MOST_PARTS)
+        units, most = ceil_div(depth, PART_MULTIPLE), minimum(depth // SHORTEST_PART, MOST_PARTS)
         each = maximum(ceil_div(units, maximum(minimum(filled // maximum(tiles, 1), most), 1)), 1)
-        return cls(tiles, maximum(ceil_div(units, each), 1), each * _MULTIPLE)
+        return cls(tiles, maximum(ceil_div(units, each), 1), each * PART_MULTIPLE)
 
     @property
     def blocks(self) -> Size:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from onnxweave.kernels.matrix.split import Split
+from onnxweave.kernels.matrix.split import PART_MULTIPLE, Split
 from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.sizes import Size, ceil_div, evaluate, less, select
 
@@ -45,7 +45,7 @@ class Tile:
 
     @property
     def may_split(self) -> bool:
-        return self.area * self.slices <= _DRAINED
+        return self.area * self.slices <= _DRAINED and self.depth_bytes <= 2 * PART_MULTIPLE
 
     @property
     def shared_bytes(self) -> int:
@@ -78,6 +78,8 @@ TILES = (
     Tile(32, 64, 128, 4, 4),
     Tile(32, 32, 128, 4, 4),
 )
+# For tensor cores, if the left operand is stored row by row. They fill waves that others cannot.
+ROW_TILES = (Tile(96, 128, 64, 1, 4), Tile(96, 64, 128, 2, 4), Tile(16, 32, 256, 8, 4))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ _STEP_INSTRUCTIONS = 24  # Of a thread, for the copies and the barrier of one st
 # cuBLAS's kernels take over a microsecond longer than a plain one however little they do. So our
 # tiled kernels wait this often to fetch their code, fill their pipeline and drain their results.
 FIXED_TRIPS = 6
-_WARP_TILES = {16: (32, 16), 32: (32, 32), 64: (64, 32), 128: (64, 64)}  # By a thread's sums.
+# By a thread's sums.
+_WARP_TILES = {16: (32, 16), 32: (32, 32), 48: (48, 32), 64: (64, 32), 128: (64, 64)}
 _NORM_INSTRUCTIONS = 3  # For one result.
 DRAIN_INSTRUCTIONS = 4  # For one result, on its way through shared memory.
 
