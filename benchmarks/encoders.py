@@ -1,6 +1,6 @@
 """Estimates encoders and vision models at batch 1 in fp16, beside ORT's best set-up for each.
 
-python -m benchmarks.encoders [MODEL ...] [--matmul auto|own] [--launches GPU] [--quick]
+python -m benchmarks.encoders [MODEL ...] [--matmul auto|own] [--targeted] [--launches GPU]
 Nothing is compiled, and nothing is measured. The exit status is 1 if a goal is missed.
 """
 
@@ -11,7 +11,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnxweave
 from benchmarks.peers import half_peer_models
@@ -44,12 +44,17 @@ class Goal:
         return self.value <= self.limit if self.is_most else self.value >= self.limit
 
 
-def ours(name: str, matmul: str, is_static: bool) -> tuple[SetUps, dict[str, str]]:
-    """From the fp32 model, with one plan for the default targets. Also each call's operators."""
+def ours(name: str, matmul: str, is_static: bool, target: str | None = None) -> SetUps:
+    """From the fp32 model, with one plan for `target` or for the default targets."""
     given = {**options(name), "precision": "fp16", "matmul": matmul, "static": is_static}
-    with planned(fetch(name), onnxweave.Options(**given)) as result:
+    with planned(fetch(name), onnxweave.Options(**given, target=target)) as result:
         calls = {call.name: " ".join(node.op_type for node in call.nodes) for call in result.calls}
-        return with_best_options((matmul,), result.after, result.policy.cases[0]), calls
+        setups = with_best_options((matmul,), result.after, result.policy.cases[0])
+    return {gpu: replace(setup, calls=calls) for gpu, setup in setups.items()}
+
+
+def ours_for_each_gpu(name: str, matmul: str, is_static: bool) -> SetUps:
+    return {gpu: ours(name, matmul, is_static, gpu)[gpu] for gpu in GPUS}
 
 
 def goals(rows: Mapping[str, Row], mode: str) -> Iterator[Goal]:
@@ -75,11 +80,11 @@ def _gain(row: Row, mode: str, gpu: str) -> float:
     return row[PEER][gpu].microseconds / row[mode][gpu].microseconds
 
 
-def _print_launches(title: str, setup: SetUp, calls: Mapping[str, str]) -> None:
+def _print_launches(title: str, setup: SetUp) -> None:
     print(f"\n{title}: {setup}\n{'us':>8}{'blocks':>8}  {'bound':11}what")
     by_kind = defaultdict(list)
     for step in setup.steps:
-        inside = calls.get(step.nodes[-1])
+        inside = setup.calls.get(step.nodes[-1])
         what = f"{step.operator}: {inside}" if inside else step.operator + " (CPU)" * step.on_cpu
         by_kind[what].append(time := step.time.microseconds)
         print(f"{time:8.2f}{step.blocks or '':>8}  {step.time.bound:11}{what}  [{step.nodes[-1]}]")
@@ -103,6 +108,7 @@ def _arguments() -> argparse.Namespace:
     add("--launches", choices=GPUS, help="list every launch on this GPU")
     add("--peers", action="store_true", help="list the time of every peer graph")
     add("--dynamic", action="store_true", help="leave our model's sizes open")
+    add("--targeted", action="store_true", help="make a plan for each GPU, as --target does")
     add("--quick", action="store_true", help="estimate only the peer graphs that won last time")
     given = parser.parse_args()
     if unknown := [name for name in given.models if name not in MODELS]:
@@ -116,12 +122,12 @@ def main() -> int:
     print("Estimated microseconds (launches) in a CUDA graph, then the peer's time over ours")
     titles = [*(f"{title:>14}" for title in (PEER, *modes)), *(f"{mode:>7}" for mode in modes)]
     print(f"{'':20}{''.join(titles)}  the best peer")
+    plan = ours_for_each_gpu if given.targeted else ours
     for name in given.models or MODELS:
-        found = {PEER: (best_peer(name, given.quick), dict[str, str]())}
-        found |= {mode: ours(name, mode, not given.dynamic) for mode in modes}
-        rows[name] = {title: setups for title, (setups, _) in found.items()}
-        for title, (setups, calls) in found.items() if given.launches else ():
-            _print_launches(f"{name}, {title}", setups[given.launches], calls)
+        peer_row = {PEER: best_peer(name, given.quick)}
+        rows[name] = peer_row | {mode: plan(name, mode, not given.dynamic) for mode in modes}
+        for title, setups in rows[name].items() if given.launches else ():
+            _print_launches(f"{name}, {title}", setups[given.launches])
         _print_row(name, rows[name], modes)
         for peer in estimates_of(half_peer_models(name)) if given.peers else ():
             print("".join(f"{peer[gpu].microseconds:12.0f}" for gpu in GPUS), peer[GPUS[0]])

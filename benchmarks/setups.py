@@ -8,7 +8,7 @@ import json
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import onnxweave
@@ -32,6 +32,7 @@ class SetUp:
     provider: ProviderOptions
     steps: Sequence[Step]
     shapeless: Sequence[str]  # Nodes whose time may be far too low.
+    calls: Mapping[str, str] = field(default_factory=dict)  # The operators in each call of ours.
 
     @property
     def microseconds(self) -> float:

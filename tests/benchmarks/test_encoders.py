@@ -57,8 +57,8 @@ def test_a_peers_time_is_kept_until_the_model_of_time_changes(net, tmp_path, mon
 def test_our_launches_have_their_blocks_and_their_operators(net, monkeypatch):
     monkeypatch.setattr(encoders, "fetch", lambda _: net)
     monkeypatch.setattr(encoders, "options", lambda _: {})
-    found, calls = encoders.ours("net", "own", is_static=True)
-    steps = found["H100"].steps
+    found = encoders.ours_for_each_gpu("net", "own", is_static=True)["H100"]
+    steps, calls = found.steps, found.calls
     assert all(step.operator == FUSED and step.blocks for step in steps)
     assert sum("Conv" in calls[step.nodes[0]] for step in steps) == 2
 
