@@ -7,6 +7,7 @@ import pytest
 
 import onnxweave
 from benchmarks.launch_count import GENERATIONS, count_launches
+from onnxweave.verification.compare import HALF_TOLERANCE
 from tests.helpers import Fused, assert_same, published_model, spoiled, stock
 from tests.service.helpers import running_service, submit, wait_for_job
 
@@ -94,8 +95,12 @@ def test_it_takes_fewer_launches_on_the_cuda_provider(fused, cuda_graph):
         assert after[kind] <= before[kind], kind
 
 
-@pytest.mark.parametrize("arch", GENERATIONS)
-def test_a_cuda_graph_of_our_kernels_gives_the_original_results(with_own_products, arch, tmp_path):
+@pytest.mark.parametrize(
+    ("arch", "use_tf32"), [*((arch, "0") for arch in GENERATIONS), ("sm_90", "1")]
+)
+def test_a_cuda_graph_of_our_kernels_gives_the_original_results(
+    with_own_products, arch, use_tf32, tmp_path
+):
     inputs, outputs, feeds = tmp_path / "in.npz", tmp_path / "out.npz", tokens(2, 20)
     np.savez(inputs, **feeds)
     report = count_launches(
@@ -103,12 +108,14 @@ def test_a_cuda_graph_of_our_kernels_gives_the_original_results(with_own_product
         arch=arch,
         inputs=inputs,
         library=onnxweave.runtime_library(),
+        provider_options={"use_tf32": use_tf32},
         cuda_graph=True,
         emulate=outputs,
     )
     assert report["launches"] == report["driver_launches"]
+    expected = stock(with_own_products.original).run(None, feeds)
     with np.load(outputs) as found:
-        assert_same([*found.values()], stock(with_own_products.original).run(None, feeds), 1e-4)
+        assert_same([*found.values()], expected, HALF_TOLERANCE if use_tf32 == "1" else 1e-4)
 
 
 def test_the_report_accounts_for_every_node(fused):

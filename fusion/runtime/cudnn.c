@@ -246,9 +246,12 @@ static bool prepare(Prepared* prepared, const Invoke* invoke, const Frame* frame
   const uintptr_t first = (uintptr_t)resource(frame, ORT_CUDA_ALGORITHM_SEARCH);
   Descriptor whole = graph(prepared, invoke, handle);
   const size_t kept = prepared->count;
-  for (uintptr_t n = first < 3 ? first : 1; whole && n < 3 && !prepared->execution; ++n) {
-    destroy_from(prepared, kept);
-    choose(prepared, whole, modes[n], handle, allows);
+  // If no engine does without tensor cores, ORT takes one that has them, whatever use_tf32 says.
+  for (int may_round = allows; may_round < 2; ++may_round) {
+    for (uintptr_t n = first < 3 ? first : 1; whole && n < 3 && !prepared->execution; ++n) {
+      destroy_from(prepared, kept);
+      choose(prepared, whole, modes[n], handle, may_round);
+    }
   }
   int64_t count;
   return prepared->execution &&

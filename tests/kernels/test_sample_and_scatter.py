@@ -134,3 +134,8 @@ def test_a_range_of_floats_up_to_a_size(dtype, bounds, tmp_path):
 def test_a_range_whose_steps_round_stays_with_ort(tmp_path):
     _, reasons = planned(ranging(np.float32, 0, None, 0.1), tmp_path)
     assert "round its steps" in reasons["r"]
+
+
+def test_a_range_from_minus_zero_stays_with_ort(tmp_path):
+    _, reasons = planned(ranging(np.float32, -0.0, None, 1), tmp_path)
+    assert "starts at -0" in reasons["r"]

@@ -121,7 +121,7 @@ def test_auto_takes_a_product_only_if_ours_is_faster(machine, tmp_path, library_
 
 
 def test_measurements_serve_a_machine_with_no_gpu(machine, tmp_path):
-    deep = layer(depth=1024)  # By the estimate, this is left to cuBLAS.
+    deep = layer(depth=1024, width=512)  # By the estimate, this is left to cuBLAS.
     unmeasured = fuse(deep, tmp_path)
     assert unmeasured.groups == [{"b", "y"}]
     machine(library_us=50, block_us=-0.01)
@@ -132,7 +132,7 @@ def test_measurements_serve_a_machine_with_no_gpu(machine, tmp_path):
     here = fuse(deep, tmp_path)
     assert (here.groups, here.code().ptx) == ([{"p", "b", "y"}], on_gpu)
     assert fuse(deep, tmp_path, arch=["sm_80"]).groups == [{"b", "y"}]
-    other = layer(depth=1024, width=64)
+    other = layer(depth=1024, width=528)
     assert fuse(other, tmp_path).groups == [{"b", "y"}]
 
     # As if they came from hardware.

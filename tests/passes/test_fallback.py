@@ -62,7 +62,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_stock_ort_launches_no_more(name, tmp_path):
     model, dims, rewrite = CASES[name]
-    path, matmul = save(model, tmp_path), "library" if "mask" in name else "auto"
+    path = save(model, tmp_path)
+    matmul = "library" if name in ("mask", "guarded mask", "convolutions") else "auto"
     # With a forced strategy, the plan stands even if it would lose at some other size.
     with planned(path, Options(dims=dims, matmul=matmul, strategy="partition")) as result:
         kept = {item.source.name for item in result.prepared.rewrites if item.kept}

@@ -106,3 +106,45 @@ def test_a_folder_gets_external_weights_of_half_the_size(tmp_path):
     assert (tmp_path / "out" / "model.onnx.data").stat().st_size < 0.9 * 256 * 256 * 4
     types = {t.data_type for t in onnx.load(tmp_path / "out" / "model.onnx").graph.initializer}
     assert HALF in types and FLOAT not in types
+
+
+UNDERFLOWS = {
+    "a guarded norm": """a = MatMul(x, w)  s = ReduceL2<axes = [1]>(a)  m = Clip(s, epsilon)
+        y = Div(a, m)""",
+    "small weights": """a = MatMul(x, small)  b = Relu(a)  c = MatMul(b, small)  d = Relu(c)
+        y = MatMul(d, small)""",
+}
+
+
+@pytest.mark.parametrize("name", UNDERFLOWS)
+def test_samples_that_underflow_cost_no_group(name, tmp_path):
+    text = f"g (float[N, 16] x) => (float[N, 16] y) {{ {UNDERFLOWS[name]} }}"
+    weights = {"w": weight(16, 16), "small": normal(16, 16) / 50, "epsilon": np.float32(1e-12)}
+    original = parse(text, 17, **{key: value for key, value in weights.items() if key in text})
+    fused, feeds = fuse(original, tmp_path, precision="fp16", **ROWS), {"x": normal(8, 16)}
+    assert not fused.reasons and fused.report["precision"]["converted"]
+    assert error(fused.emulated.run(None, feeds)[0], stock(original).run(None, feeds)[0]) < 3e-3
+
+
+def test_an_output_may_be_listed_twice(tmp_path):
+    original = between("b = Relu(a)")
+    original.graph.output.append(original.graph.output[0])
+    report = fuse(original, tmp_path, precision="fp16", **ROWS).report
+    assert 0 < report["precision"]["error"] < 3e-3
+
+
+def test_a_result_with_no_number_has_no_error_to_report(tmp_path):
+    path = save(between("c = Abs(a)  d = Neg(c)  b = Log(d)"), tmp_path)
+    with pytest.raises(onnxweave.InvalidInput, match=r"'y' is empty, NaN or infinite.*--inputs"):
+        onnxweave.analyze(path, precision="fp16", **ROWS)
+
+
+def test_what_a_mask_lets_through_when_it_hides_everything_stays_fp32(tmp_path):
+    text = """g (float[N, 9, 16] x, bool[N, 9] mask) => (float[N, 16] y) {
+        a = MatMul(x, w)  keep = Unsqueeze(mask, k)  b = Where(keep, a, low)
+        c = ReduceMax<axes = [1], keepdims = 0>(b)  y = MatMul(c, v) }"""
+    numbers = {"low": np.float32(-1e9), "k": np.array([2])}
+    original = parse(text, 17, w=weight(16, 16), v=weight(16, 16), **numbers)
+    fused = fuse(original, tmp_path, precision="fp16", **ROWS)
+    feeds = {"x": normal(2, 9, 16), "mask": np.zeros((2, 9), bool)}
+    assert error(fused.emulated.run(None, feeds)[0], stock(original).run(None, feeds)[0]) < 3e-3

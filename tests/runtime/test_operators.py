@@ -9,7 +9,7 @@ import pytest
 
 import onnxweave
 from onnxweave.runtime.encode import encode_plan
-from onnxweave.runtime.operators import CONTRIB, KERNELS, can_invoke
+from onnxweave.runtime.operators import CONTRIB, CUDNN, KERNELS, can_invoke
 from onnxweave.runtime.plan import Branch, Operand, Pointer, Tensor
 from onnxweave.sizes import symbol
 from tests.helpers import stock
@@ -30,7 +30,9 @@ from tests.runtime.operator_models import (
 
 
 def test_every_operator_has_an_example():
-    assert {(example.domain, example.op_type) for example in EXAMPLES.values()} == set(KERNELS)
+    """cuDNN's are no nodes of ORT's, so the tests of channels last run them."""
+    operators = {key for key in KERNELS if key[0] != CUDNN}
+    assert {(example.domain, example.op_type) for example in EXAMPLES.values()} == operators
 
 
 @pytest.mark.parametrize("dtype", [FLOAT, FLOAT16, BFLOAT16], ids=["fp32", "fp16", "bf16"])

@@ -16,7 +16,7 @@ from onnxweave.model.normalise import normalise
 from onnxweave.model.workspace import Workspace, data_bytes
 from onnxweave.runtime.format import DOMAIN
 
-_FLOAT = onnx.TensorProto.FLOAT
+_FLOAT, _FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _LARGE = 1 << 20  # In bytes.
 
@@ -89,6 +89,31 @@ def widened_with_rounding(
             new[place].input[0] = rounded
             new.insert(place, cast)
     return wide
+
+
+def rounded_throughout(model: onnx.ModelProto, workspace: Workspace) -> onnx.ModelProto:
+    """`model` in fp32, with each fp16 result rounded, as the CUDA provider has it.
+
+    The CPU provider drops the casts between fp16 operators, so that nothing underflows there.
+    """
+    simple = normalise(model, workspace)
+    types = Facts.of(simple.graph, {}).types
+    names = {value.name for value, kind in types.items() if kind.dtype == ir.DataType.FLOAT16}
+    model = widened(workspace.serialize(simple), workspace, [_FLOAT16])
+    for graph in protos.innermost_first(model):
+        casts = [cast for node in graph.node for cast in _rounding_after(node, names)]
+        protos.set_nodes(graph, [*graph.node, *casts])
+    return model
+
+
+def _rounding_after(node: onnx.NodeProto, names: Collection[str | None]) -> list[onnx.NodeProto]:
+    casts = []
+    for position, name in enumerate(node.output):
+        if name in names:
+            node.output[position], half = (exact := f"{name}/exact"), f"{name}/rounded"
+            casts.append(helper.make_node("Cast", [exact], [half], to=_FLOAT16))
+            casts.append(helper.make_node("Cast", [half], [name], to=_FLOAT))
+    return casts
 
 
 def widened_around_calls(

@@ -18,7 +18,7 @@ from onnxweave.model.workspace import Workspace
 from onnxweave.precision.choose import Chooser
 from onnxweave.precision.operators import DECISIONS, Floats
 from onnxweave.precision.rewrite import add_rounding
-from onnxweave.verification.compare import HALF_TOLERANCE, HUGE, arrays_in
+from onnxweave.verification.compare import HALF_TOLERANCE, HUGE, arrays_in, shows_something
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import Feeds
 
@@ -45,6 +45,13 @@ class Accuracy:
         scores, self.decided = _last_decisions(model.graph, chooser, floats)
         self._scores = [name for name in scores if name not in self.outputs]
         self._expected = self._results(protos.copy(self._model))
+
+    @property
+    def blind(self) -> list[str]:
+        """What is held to the limit, but has no number on any sample."""
+        named = zip([*self.outputs, *self._scores], zip(*self._expected, strict=True), strict=True)
+        empty = (name for name, results in named if not any(map(shows_something, results)))
+        return [name for name in empty if name not in self.decided]
 
     def errors(self, narrow: Collection[ir.Node]) -> dict[str, float]:
         """Of each output and score, if every operator rounds, as on the CUDA provider."""

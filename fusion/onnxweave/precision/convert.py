@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxweave.analysis.dependences import operator_name
 from onnxweave.analysis.facts import Facts
-from onnxweave.errors import Unsupported
+from onnxweave.errors import InvalidInput, Unsupported
 from onnxweave.model.input_shapes import Inputs, Shapes, resolve_inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
@@ -28,9 +30,11 @@ from onnxweave.precision.operators import Floats
 from onnxweave.precision.ranges import find_ranges
 from onnxweave.precision.records import KeptNode
 from onnxweave.precision.rewrite import make_narrow
+from onnxweave.verification import variations
+from onnxweave.verification.compare import arrays_in
 from onnxweave.verification.coverage import Sampler
 from onnxweave.verification.records import Comparison
-from onnxweave.verification.runner import Runner
+from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import TYPICAL, Feeds
 from onnxweave.wording import counted
 
@@ -62,7 +66,7 @@ class Conversion:
             size = (
                 f"by {errors[name]:.1e}" if math.isfinite(errors[name]) else "from the original's"
             )
-            text += f" Output {name!r} differs {size}, because rounding tips close decisions."
+            text += f" Output {name!r} differs {size}; rounding can tip a decision before it."
         return text
 
     def check(self, shapes: Shapes) -> Comparison:
@@ -87,7 +91,8 @@ class Conversion:
         """By output, of results that another form of the model gave."""
         runner = Runner(self.original, workspace)
         expected = (runner.run(feeds) for feeds, _ in runs)
-        return errors_of(list(self.errors), (results for _, results in runs), expected)
+        names = [output.name for output in self.original.graph.output]
+        return errors_of(names, (results for _, results in runs), expected)
 
 
 def convert(
@@ -99,15 +104,22 @@ def convert(
         raise Unsupported(
             f"--precision fp16 must run the model on samples, but {sampler.notes[-1]}"
         )
+    masked = [] if known else _with_uniform_masks(sampler, samples[0])
     del sampler
     model = normalise(original, workspace)
     removed = simplify(model, inputs.shapes)
     facts = Facts.of(model.graph, inputs.shapes)
     floats = Floats(model.graph, facts)
     chooser = Chooser(model.graph, facts, floats)
-    findings = known or find_ranges(model, facts, floats, samples, workspace)
-    choice = chooser.choose(findings)
     accuracy = Accuracy(model, chooser, floats, samples, workspace)
+    seen = {value.name for value in chooser.inner if _has_elements(value, facts)}
+    if blind := [name for name in accuracy.blind if name in seen]:
+        raise InvalidInput(
+            f"--precision fp16 cannot tell what it would lose: {blind[0]!r} is empty, NaN or"
+            " infinite on every sample. Give real inputs with --inputs"
+        )
+    findings = known or find_ranges(model, facts, floats, [*samples, *masked], workspace)
+    choice = chooser.choose(findings)
     if accuracy.worst(errors := accuracy.errors(choice.narrow)) > LIMIT and not known:
         names = [str(n.name) for n in choice.narrow if n.outputs[0] not in facts.constant]
 
@@ -138,6 +150,22 @@ def convert(
     return Conversion(
         original, result, len(choice.narrow), kept, removed if choice.narrow else {}, *judged
     )
+
+
+def _with_uniform_masks(sampler: Sampler, feeds: Feeds) -> list[Feeds]:
+    """A mask that hides everything lets its huge number through, as to a pool's result."""
+    masks = {name: a.reshape(-1) for name, a in feeds.items() if variations.is_mask(name, a)}
+    runner, found = Runner(sampler.model, sampler.workspace), list[Feeds]()
+    for rows in variations.with_whole_rows(masks, masks) if masks else ():
+        changed = {**feeds, **{name: row.reshape(feeds[name].shape) for name, row in rows.items()}}
+        with suppress(RunFailed):
+            floats = (a for a in arrays_in(runner.run(changed)) if a.dtype.kind == "f")
+            found += [changed] * all(np.isfinite(array).all() for array in floats)
+    return found
+
+
+def _has_elements(value: ir.Value, facts: Facts) -> bool:
+    return value not in facts.types or facts.types[value].count != 0
 
 
 def convert_file(source: FilePath, target: FilePath, **options: Any) -> Conversion:

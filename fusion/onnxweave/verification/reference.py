@@ -14,6 +14,7 @@ import onnx
 
 from onnxweave.model import protos
 from onnxweave.model.normalise import normalise
+from onnxweave.model.precision import rounded_throughout, uses_types
 from onnxweave.model.workspace import Workspace
 from onnxweave.verification.approximations import with_other_approximations
 from onnxweave.verification.compare import HALF_TOLERANCE, Verdict, compare, differs_in_kind
@@ -93,6 +94,7 @@ class Reference:
             verdict = compared(may_be_chaotic)
         if not (verdict.problem and is_harsh):
             return verdict
+        far += self._with_every_rounding(feeds)
         plain, *others = with_other_approximations(self._model, feeds, self._workspace) or [[]]
         far += others
         pairs = [*((run, expected) for run in near), *((run, plain) for run in others)]
@@ -143,6 +145,13 @@ class Reference:
         for model in nudged_models(self._model, self._workspace, rng, step):
             with suppress(RunFailed):
                 yield Runner(model, self._workspace).run(feeds)
+
+    def _with_every_rounding(self, feeds: Feeds) -> Iterator[list[Any]]:
+        if uses_types(self._model, [onnx.TensorProto.FLOAT16]):
+            model = rounded_throughout(self._model, self._workspace)
+            wide = {n: a.astype(np.float32) for n, a in feeds.items() if a.dtype == np.float16}
+            with suppress(RunFailed):
+                yield Runner(model, self._workspace).run({**feeds, **wide})
 
     def _is_quantised(self) -> bool:
         return any(node.op_type in _QUANTISERS for node in protos.all_nodes(self._model))

@@ -54,6 +54,13 @@ def test_large_tiles_also_run_in_48_kb(size, tile, monkeypatch):
     with_tile(Kernels(text, "float16"), monkeypatch, **tile).check().check(tight=True)
 
 
+@pytest.mark.parametrize("threads", [128, 256])
+@pytest.mark.parametrize("keys", [65, 66, 68])
+def test_keys_that_come_in_short_vectors_fill_every_line(keys, threads, monkeypatch):
+    kernels = Kernels(attention(20, keys, 16, 16, turned=True), "float16")
+    with_tile(kernels, monkeypatch, rows=64, keys=64, threads=threads).check()
+
+
 @pytest.mark.parametrize("last", ["y = MatMul(p, v)", ZEROES])
 def test_blocks_that_share_their_rows_join_the_keys(last, monkeypatch):
     text = attention(18, "L", 24, 40, last=last)

@@ -64,7 +64,9 @@ struct Filling {
   template <typename Visit>
   static INLINE void each(Visit visit) {
     u32 own = threadIdx.x / team;
-    if constexpr (team * vector_bytes == 64) own = own / 8 * 8 + own % 2 * 4 + own / 2 % 4;
+    if constexpr (team * vector_bytes == 64 && teams % 8 == 0) {
+      own = own / 8 * 8 + own % 2 * 4 + own / 2 % 4;
+    }
 #pragma unroll
     for (int n = 0; n < share; ++n) {
       const int first_line = n / pieces * teams, first_vector = n % pieces * team;

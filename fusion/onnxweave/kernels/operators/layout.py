@@ -302,6 +302,8 @@ class Range(Operator):
         floats = [item for item in given if isinstance(item, float)]
         if any(not math.isfinite(item) or item * _FINEST_STEP % 1 for item in floats):
             raise Unsupported("ORT's providers round its steps in different ways")
+        if isinstance(given[0], float) and given[0] == 0 and math.copysign(1, given[0]) < 0:
+            raise Unsupported("it starts at -0, which only ORT's CPU provider keeps")
         unit = max((item.as_integer_ratio()[1] for item in floats), default=1)
         start, limit, step = (int(n * unit) if isinstance(n, float) else n * unit for n in given)
         return start, limit, step, unit
