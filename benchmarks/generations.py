@@ -34,11 +34,14 @@ def optimise(name: str, fused: Path) -> None:
 
 
 def compile_as_the_driver_would(fused: Path, arch: str) -> None:
-    """The stand-in driver reads no more of PTX than its target."""
+    """The stand-in driver reads no more of PTX than its target. A call of cuDNN has none."""
     model = onnx.load(fused)
     names = {node.input[0] for node in protos.all_nodes(model) if node.domain == DOMAIN}
     for code in (unpack_code(t.raw_data) for t in protos.all_tensors(model) if t.name in names):
-        if all(capability(target) // 10 != capability(arch) // 10 for target in code.cubins):
+        has_cubin = any(
+            capability(target) // 10 == capability(arch) // 10 for target in code.cubins
+        )
+        if code.ptx and not has_cubin:
             assemble(code.ptx, arch)
 
 
