@@ -171,10 +171,10 @@ def _compare_floats(
     difference = np.abs(actual[finite] - reference)
     # The huge numbers of an attention mask would hide any error in the rest.
     ordinary = np.abs(reference) < min(HUGE, float(limits.max) / 4)
-    is_all_ordinary, scale = ordinary.all(), float(np.linalg.norm(reference[ordinary]))
+    is_all_ordinary, scale = ordinary.all(), _length(reference[ordinary])
 
     def relative(values: NDArray[Any]) -> float:
-        size = float(np.linalg.norm(values if is_all_ordinary else values[ordinary]))
+        size = _length(values if is_all_ordinary else values[ordinary])
         return size / scale if scale else math.inf if size else 0.0
 
     def spread(others: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], float]:
@@ -206,8 +206,13 @@ def _compare_floats(
     return Verdict(error, floor)
 
 
+def _length(values: NDArray[Any]) -> float:
+    """`np.linalg.norm` wakes the threads of BLAS, which spin on cores that other checks need."""
+    return math.sqrt(np.square(values).sum())
+
+
 def _beside_large_values(errors: NDArray[Any], reference: NDArray[Any]) -> float:
     """Relative to the small values alone, since those of a mask can have any size."""
     small = reference[np.abs(reference) <= 1]
     scale = math.sqrt(np.mean(small**2)) if small.size else 1.0
-    return float(np.linalg.norm(errors)) / math.sqrt(small.size or 1) / max(scale, _FINEST_SCALE)
+    return _length(errors) / math.sqrt(small.size or 1) / max(scale, _FINEST_SCALE)
