@@ -5,7 +5,7 @@ import pytest
 import onnxweave
 from onnxweave.kernels import rows, spread
 from onnxweave.kernels.operators import merges
-from tests.helpers import save
+from tests.helpers import fuse, save
 
 
 def forget_to_rescale(monkeypatch):
@@ -48,3 +48,13 @@ def test_a_fault_in_a_row_kernel_is_caught(plant, shape, dims, tmp_path, monkeyp
     )
     assert not report["groups"]
     assert all("failed a check" in item["reason"] for item in report["skipped"])
+
+
+@pytest.mark.parametrize("seed", ["", "<seed=7.0>"])
+def test_every_sample_of_a_random_model_meets_the_same_noise(seed, tmp_path):
+    text = f"""g (float[N,64] x) => (float[N,64] y) {{
+        noise = RandomNormalLike{seed}(x)  a = Add(x, noise)  y = Tanh(a)
+    }}"""
+    checks = fuse(text, tmp_path, dims={"N": 4}).report["verification"]["checks"]
+    errors = [check["relative_error"] for check in checks if check["subject"] == "fallback"]
+    assert len(errors) > 1 and not any(errors)

@@ -108,8 +108,8 @@ class Runner:
         """On stock ORT, in a process that has never loaded our library and may crash alone."""
         job = self._workspace.new_path(".pickle")
         with job.open("wb") as file:
-            given = self._path, self._in_pieces, [self._rounded(feeds) for feeds in samples]
-            pickle.dump(given, file, protocol=5)
+            rounded = [self._rounded(feeds) for feeds in samples]
+            pickle.dump((self._path, self._in_pieces, self._is_random, rounded), file, protocol=5)
         release_freed_memory()
         command = [sys.executable, "-P", "-m", "onnxweave.verification.stock", str(job)]
         try:

@@ -34,12 +34,15 @@ def _session(model: Path, optimised: bool, in_pieces: bool) -> Any:
 
 
 def main(job: Path) -> None:
-    model, in_pieces, samples = pickle.loads(job.read_bytes())
+    model, in_pieces, is_random, samples = pickle.loads(job.read_bytes())
     # ORT's rewrites must get through the model, but they are no judge of its numbers.
     _session(model, True, in_pieces).run(None, samples[0])
-    session = _session(model, False, in_pieces)
+    results = []
+    for batch in [[feeds] for feeds in samples] if is_random else [samples]:
+        session = _session(model, False, in_pieces)  # Its random generators start anew.
+        results += [session.run(None, feeds) for feeds in batch]
     with job.open("wb") as file:
-        pickle.dump([session.run(None, feeds) for feeds in samples], file, protocol=5)
+        pickle.dump(results, file, protocol=5)
 
 
 if __name__ == "__main__":
