@@ -139,7 +139,8 @@ class Kernels:
         wide = {n: a if a.dtype == bool else a.astype(np.float32) for n, a in feeds.items()}
         expected = self._reference.run(list(results), wide)
         for actual, right in zip(results.values(), expected, strict=True):
-            scale = np.sqrt(np.mean(np.nan_to_num(right) ** 2)) if right.size else 0
+            finite = np.nan_to_num(right.astype(np.float64), posinf=0, neginf=0)
+            scale = np.sqrt(np.mean(finite**2)) if right.size else 0
             bound = self._tolerance
             np.testing.assert_allclose(
                 actual.astype(np.float32), right, bound, 2 * bound * scale, strict=True
