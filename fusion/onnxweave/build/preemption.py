@@ -68,7 +68,7 @@ def _shortest(resident: int, block_ns: float) -> int:
 def _busy_ns(work: Work, gpu: Target) -> Size:
     """On a full GPU. A run cannot evaluate the model of time, so it gets that model's rates."""
     idle = Work(work.unit, 1024 * gpu.multiprocessors, 1024, 0, 0, 0)
-    issued = sizes.maximum(work.issued, work.operations)
+    issued = sizes.maximum(work.issued, work.operations) + gpu.issue_slot(work.unit) * work.ordinary
 
     def alone(amount: Size, busy: Work) -> Size:
         return amount // max(round(_PLENTY / launch_time([busy], gpu).microseconds / 1000), 1)

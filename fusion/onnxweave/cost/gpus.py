@@ -71,6 +71,10 @@ class Target:
         """With the instructions that our kernels use."""
         return self.rate(unit) * (self.chip.mma_share if unit in (Unit.TF32, Unit.HALF) else 1)
 
+    def issue_slot(self, unit: Unit) -> int:
+        """The operations that could be issued in place of one thread's ordinary instruction."""
+        return max(round(2 * self.own_rate(unit) / self.rate(Unit.FP32)), 2)
+
     def with_resident_weights(self, weight_bytes: int) -> Target:
         """As it runs a model whose weights have that many bytes in all. Call it for every model.
 

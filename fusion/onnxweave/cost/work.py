@@ -42,6 +42,7 @@ class Work:
     small_blocks: Size = 0  # Of `blocks`, the last ones, which have less to do than the others.
     small_percent: Size = 100  # What one of those does, beside one of the others.
     is_prefetch: Size = 0  # 1 if it only fetches `bytes` into L2, for the next launch.
+    ordinary: Size = 0  # Instructions of all threads, beside `issued`. Each GPU has its price.
 
     def map_sizes(self, change: Callable[[Size], Size]) -> Work:
         sizes = (field.name for field in fields(self)[1:])

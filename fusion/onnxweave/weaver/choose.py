@@ -72,6 +72,7 @@ def _as_woven(parts: Sequence[Part], least_waits: int = 0) -> Callable[[Works], 
             replace(
                 work,
                 issued=round(max(work.issued, work.operations) * share * threads / work.threads),
+                ordinary=round(work.ordinary * share * threads / work.threads),
                 round_trips=max(waits, least_waits),
             )
             for work, share in zip(works, paths, strict=True)

@@ -5,14 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from onnxweave.cost.gpus import target_named
-from onnxweave.cost.work import Unit
 from onnxweave.cuda import sass
 from onnxweave.cuda.assemble import assemble
 from onnxweave.cuda.nvrtc import compile_ptx
 from onnxweave.emulator.traffic import count_traffic
 from onnxweave.kernels.matrix.tiles import ROW_TILES, TILES
-from onnxweave.kernels.matrix.work import issue_slot
 from tests.kernels.matrix.helpers import Kernels, force_tile, graph
 from tests.kernels.matrix.test_attention import attention, with_tile
 from tests.kernels.matrix.test_products import gemm
@@ -111,13 +108,10 @@ def test_the_main_loop_has_no_more_instructions_than_the_model_of_time_counts(na
     loops = filter(None, in_loops(code))
     rare = next(loops) if name == "norm" else Counter()  # For rows that are far from zero.
     counts = next(loops) - rare
-    multiplied = 2 * 64 * (tile.area + 24 * tile.rows * (name == "norm"))
-    charged = (long.work.issued - short.work.issued) // long.blocks - multiplied
+    charged = (long.work.ordinary - short.work.ordinary) // long.blocks
     assert "LDL" not in counts
     others = counts.total() - counts["HMMA"] - counts["LDSM"]
-    assert counts["HMMA"] >= 16 and others <= charged / 256 / issue_slot(
-        Unit.HALF, target_named("H100")
-    )
+    assert counts["HMMA"] >= 16 and others <= charged / 256
 
 
 @pytest.mark.parametrize(
@@ -150,6 +144,5 @@ def test_attentions_loop_has_about_the_instructions_that_are_counted(rows, stack
     vote = next(n for n, one in enumerate(code) if one.opcode == "VOTE")
     rescaling = next(one.target - n for n, one in enumerate(code) if n > vote and one.target)
     counts = next(loop for loop in in_loops(code) if loop["HMMA"])
-    charged = (long.work.issued - short.work.issued) // long.blocks - 2 * rows * 128 // stacks * 128
-    slots = charged / 256 / issue_slot(Unit.HALF, target_named("H100"))
+    slots = (long.work.ordinary - short.work.ordinary) / long.blocks / 256
     assert 0.75 * slots < counts.total() - counts["HMMA"] - rescaling <= slots

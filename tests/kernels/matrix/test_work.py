@@ -1,8 +1,10 @@
 """The work of a matrix kernel counts each tensor once, and holds at sizes it was not made for."""
 
+from dataclasses import replace
+
 import pytest
 
-from onnxweave.cost.gpus import DEFAULT_TARGETS
+from onnxweave.cost.gpus import DEFAULT_TARGETS, target_of
 from onnxweave.cost.launch import launch_time
 from onnxweave.cost.libraries import attention_time, product_time
 from onnxweave.cost.work import Unit
@@ -64,3 +66,19 @@ def test_our_kernels_lose_to_the_libraries_where_those_are_strong(gpu):
     cache = works(graph("q[8,1,64] k[8,N,64] v[8,N,64]", ATTENTION, y=3), 64, 8192)
     library = attention_time(1, 8, 8, 64, 1, 8192, Unit.HALF, gpu).microseconds
     assert launch_time(cache, gpu).microseconds > 1.3 * library
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        graph("q[2,32,32] k[2,N,32] v[2,N,32]", ATTENTION, y=3),
+        graph("a[N,64] w[64,32]", "p = MatMul(a, w)  y = Tanh(p)", y=2),
+    ],
+    ids=["attention", "product"],
+)
+def test_work_does_not_depend_on_the_rates_of_the_gpu_that_it_was_planned_for(text, monkeypatch):
+    gpu, found = target_of("sm_90"), []
+    for planned in (gpu, replace(gpu, teraflops=(gpu.teraflops[0] * 0.8, *gpu.teraflops[1:]))):
+        monkeypatch.setattr("tests.kernels.matrix.helpers.target_of", lambda *_, g=planned, **k: g)
+        found.append(works(text, 32))
+    assert found[0] == found[1]

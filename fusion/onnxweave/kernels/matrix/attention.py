@@ -130,12 +130,12 @@ class _Tiled:
             f"attend_tile<Form, {core}, {patch}>(arena, {is_roomy},"
             f" tiles, {others}, {rate}, {_arguments(nest, writer, top)}, ahead, score, finish);"
         )
-        gpu, code = nest.target.gpu, self._code()
-        tight = tiled_attention_work(heads, replace(tile, stages=1), gpu, code)
+        code = self._code()
+        tight = tiled_attention_work(heads, replace(tile, stages=1), code)
         tight = replace(tight, shared_bytes=tile.shared_bytes(heads, is_roomy=False))
         return Scheduled(
             f"attention.cuh attention_cores.cuh attention_tile.cuh {headers}",
-            tiled_attention_work(heads, tile, gpu, code),
+            tiled_attention_work(heads, tile, code),
             less(units, most_units + 1) if most_units else 1,
             uses_mma=nest.target.has_mma,
             counters=most_units * (tile.parts > 1),

@@ -14,7 +14,7 @@ from onnxweave.cost.work import Unit, Work
 from onnxweave.kernels.matrix.band import Band
 from onnxweave.kernels.matrix.ranking import microseconds
 from onnxweave.kernels.matrix.tiles import SHARED_BYTES, Problem
-from onnxweave.kernels.matrix.work import DRAIN_INSTRUCTIONS, FIXED_TRIPS, Code, issue_slot
+from onnxweave.kernels.matrix.work import DRAIN_INSTRUCTIONS, FIXED_TRIPS, Code
 from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.sizes import Size, ceil_div, evaluate, less, maximum, minimum
 
@@ -136,14 +136,11 @@ def attention_tiles(heads: Heads, gpu: Target, *others: Target) -> dict[Attentio
     moved, cache = row_bytes * (problem.rows + problem.depth), row_bytes * problem.depth
     code = Code(moved, cache, left=2 * len(heads.sides), right=3 * bool(heads.computed))
     room = min(target.chip.block_shared_bytes for target in (gpu, *others))
-    works = {
-        tile: tiled_attention_work(heads, tile, gpu, code) for tile in _tiles(heads, gpu, room)
-    }
+    works = {tile: tiled_attention_work(heads, tile, code) for tile in _tiles(heads, gpu, room)}
     ranked = sorted(works, key=lambda tile: microseconds(works[tile], gpu))
 
     def everywhere(tile: AttentionTile) -> float:
-        found = ((tiled_attention_work(heads, tile, one, code), one) for one in (gpu, *others))
-        return geometric_mean(microseconds(*pair) or 1 for pair in found)
+        return geometric_mean(microseconds(works[tile], one) or 1 for one in (gpu, *others))
 
     ranked[:_COMPARED] = sorted(ranked[:_COMPARED], key=everywhere)
     return {tile: works[tile] for tile in ranked}
@@ -189,10 +186,10 @@ def _keys_of_a_warp(heads: Heads, share: int) -> Sequence[int]:
     return sorted({*usual, *(n for n in fitted if 0 < n <= usual[-1] * 3 // 2)})
 
 
-def tiled_attention_work(heads: Heads, tile: AttentionTile, gpu: Target, code: Code) -> Work:
+def tiled_attention_work(heads: Heads, tile: AttentionTile, code: Code) -> Work:
     problem, unit, item = heads.problem, heads.unit, heads.unit.item_bytes
     both, given = sum(heads.padded), heads.size + heads.value_size
-    down, slot = ceil_div(problem.rows, tile.rows), issue_slot(unit, gpu)
+    down = ceil_div(problem.rows, tile.rows)
     blocks, every = problem.batch * down * tile.parts, _steps(heads, tile)
     # All steps of one batch, and those of the longest block.
     steps, longest = down * every * tile.parts, every
@@ -253,13 +250,12 @@ def tiled_attention_work(heads: Heads, tile: AttentionTile, gpu: Target, code: C
         shared_bytes=tile.shared_bytes(heads),
         weights=code.weights,
         lead_trips=lead + 1 + is_uneven,
-        issued=problem.batch
-        * (steps * (2 * area * both + slot * stepping) + hidden * slot * surveying)
-        + blocks * slot * finishing,
+        issued=problem.batch * steps * 2 * area * both,
         shared_traffic=problem.batch * steps * (stage_bytes + reads)
         + blocks * (8 * tile.slices * results + (1 + tile.slices) * tile.rows * heads.size * item),
         small_blocks=is_uneven * (blocks * 3 // 4),
         small_percent=minimum(maximum(percent, 10), 100) if hidden != 0 else 100,
+        ordinary=problem.batch * (steps * stepping + hidden * surveying) + blocks * finishing,
     )
 
 

@@ -21,7 +21,7 @@ def product_choices(nest: ProductNest, at_typical: AtTypical) -> list[Choice]:
         found = thin_candidates(thin, lambdas, at_typical).items()
         return [choice_of(t.setting, work, t.rows * t.each, at_typical) for t, work in found]
     offers = Offers(nest, lambdas, at_typical)
-    given = offers.typical, offers.unit, offers.gpu, offers.around.code
+    given = offers.typical, offers.unit, offers.around.code
     works = {one: ranking.plain_work(one, *given) for one in offers.for_tuning()}
     default, *others = works
     others.sort(key=lambda one: ranking.microseconds(works[one], offers.gpu))

@@ -104,7 +104,7 @@ def _tiled(
     else:
         writer.line(multiply(schedule.large))
     code = replace(code_of(nest, lambdas, at_typical), norm=nest.norm)
-    given = problem, unit, nest.target.gpu, code
+    given = problem, unit, code
     return Scheduled(
         "norm.cuh gemm.cuh" if nest.norm else "gemm.cuh",
         tiled_work(schedule, *given),

@@ -132,16 +132,16 @@ def _pairs(
         yield from (pair for pair in pairs if last_wave(pair) <= _LATENCY_MARGIN * least)
 
 
-def plain_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, code: Code) -> Work:
+def plain_work(schedule: Schedule, problem: Problem, unit: Unit, code: Code) -> Work:
     plain = Code.plain(problem, unit.item_bytes)
     code = replace(code, bytes=plain.bytes, weights=plain.weights)
-    return tiled_work(schedule, problem, unit, gpu, code)
+    return tiled_work(schedule, problem, unit, code)
 
 
 def duration(
     schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, around: Around = _ALONE
 ) -> float:
-    work = plain_work(schedule, problem, unit, gpu, around.code)
+    work = plain_work(schedule, problem, unit, around.code)
     return launch_time([work] * around.products, gpu).microseconds
 
 
@@ -232,6 +232,6 @@ def _wave_time(tile: Tile, depth: int, unit: Unit, gpu: Target) -> float:
 
     def time(count: int) -> float:
         problem = Problem(count * gpu.multiprocessors, tile.rows, tile.columns, depth)
-        return microseconds(tiled_work(schedule, problem, unit, gpu, Code(0, 0)), gpu)
+        return microseconds(tiled_work(schedule, problem, unit, Code(0, 0)), gpu)
 
     return (time(2 * waves) - time(waves)) / waves

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxweave.cost.gpus import Target
 from onnxweave.cost.work import Unit, Work
 from onnxweave.kernels.matrix.tiles import (
     Norm,
@@ -53,18 +52,17 @@ class Code:
         return cls(moved, right if problem.batch == 1 else 0, left_bytes=item)
 
 
-def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, code: Code) -> Work:
+def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, code: Code) -> Work:
     item, large, small = unit.item_bytes, schedule.large, schedule.small or schedule.large
-    (large_blocks, small_blocks), slot = schedule.blocks(problem), issue_slot(unit, gpu)
-    split = schedule.split(problem)
+    (large_blocks, small_blocks), split = schedule.blocks(problem), schedule.split(problem)
     is_split = less(1, split.parts)
     length, large_blocks = minimum(split.length, problem.depth), large_blocks * split.parts
 
     def steps(tile: Tile) -> Size:
         return ceil_div(length, tile.depth_bytes // item)
 
-    def needs(tile: Tile) -> tuple[Size, Size, Size]:
-        """One block's operations, and its bytes from L2 and through shared memory."""
+    def needs(tile: Tile) -> tuple[Size, Size, Size, Size]:
+        """One block's operations, instructions, bytes from L2, and bytes through shared memory."""
         depth, edge = steps(tile) * (tile.depth_bytes // item), tile.rows + tile.columns
         reads, (further, picking) = _shared_reads(unit, tile), _norm_work(tile, code.norm)
         loading = tile.rows * code.left + tile.columns * code.right + picking
@@ -75,7 +73,8 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
         # Threads of a warp that multiply floats read the same vectors, which halves the cycles.
         shared = depth * item * (edge + (reads // 2 if unit is Unit.FP32 else reads))
         return (
-            depth * (2 * (tile.area + further) + slot * loading) + slot * (stepping + finishing),
+            depth * 2 * (tile.area + further),
+            depth * loading + stepping + finishing,
             (length * edge + tile.area * (1 + code.has_residual)) * item + is_split * 8 * tile.area,
             shared + 8 * tile.area * tile.slices * (1 + is_split),
         )
@@ -87,7 +86,7 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
     def trips(tile: Tile) -> Size:
         return lead(tile) + ceil_div(steps(tile), tile.stages - 1 if code.is_async else 1)
 
-    issued, traffic, shared = (
+    issued, ordinary, traffic, shared = (
         large_blocks * one + small_blocks * other
         for one, other in zip(needs(large), needs(small), strict=True)
     )
@@ -108,6 +107,7 @@ def tiled_work(schedule: Schedule, problem: Problem, unit: Unit, gpu: Target, co
         shared_traffic=shared,
         small_blocks=small_blocks,
         small_percent=schedule.small_percent,
+        ordinary=ordinary,
     )
 
 
@@ -151,11 +151,6 @@ def thin_work(problem: Problem, tile: ThinTile, streams: Streams, code: Code) ->
         issued=2 * blocks * (issued_depth * each + depth * rows * code.left + joining),
         shared_traffic=blocks * depth * item * (rows + readers * (1 if tile.uses_mma else rows)),
     )
-
-
-def issue_slot(unit: Unit, gpu: Target) -> int:
-    """The operations that could be issued in place of one thread's ordinary instruction."""
-    return max(round(2 * gpu.own_rate(unit) / gpu.rate(Unit.FP32)), 2)
 
 
 def _shared_reads(unit: Unit, tile: Tile) -> int:
