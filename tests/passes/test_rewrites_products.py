@@ -3,8 +3,10 @@
 import math
 
 import numpy as np
+import onnx
 import pytest
 
+import onnxweave
 from onnxweave.passes import merge
 from tests.helpers import fuse, normal, parse
 from tests.passes.rewriting import rewritten
@@ -171,3 +173,19 @@ def test_a_dequantised_bias_joins_the_quantisation_after_its_convolution(per_axi
     fused = fuse(parse(text, **weights), tmp_path, matmul="library", dims={"N": 1})
     assert fused.report["launches"]["after"] == 3  # Before cuDNN, cuDNN, and after it.
     fused.check(q=rng.integers(-128, 128, (2, 4, 6, 6), np.int8))
+
+
+def test_a_merge_that_pays_only_once_attention_is_folded_is_kept(tmp_path):
+    text = """g (float[1, 1500, 384] x) => (float[1, 1500, 384] y) {
+        heads = Constant<value = int64[4] {1, 1500, 6, 64}>()
+        whole = Constant<value = int64[3] {1, 1500, 384}>()
+        q0 = MatMul(x, wq)  q1 = Reshape(q0, heads)  q = Transpose<perm = [0, 2, 1, 3]>(q1)
+        k0 = MatMul(x, wk)  k1 = Reshape(k0, heads)  k = Transpose<perm = [0, 2, 3, 1]>(k1)
+        v0 = MatMul(x, wv)  v1 = Reshape(v0, heads)  v = Transpose<perm = [0, 2, 1, 3]>(v1)
+        s = MatMul(q, k)  p = Softmax(s)  o = MatMul(p, v)
+        t = Transpose<perm = [0, 2, 1, 3]>(o)  y = Reshape(t, whole)
+    }"""
+    weights = {name: normal(384, 384) / (20 + n) for n, name in enumerate(("wq", "wk", "wv"))}
+    onnx.save(parse(text, **weights), path := tmp_path / "model.onnx")
+    report = onnxweave.analyze(path, matmul="library", target="H100")
+    assert {r["name"] for r in report["rewrites"] if r["kept"]} >= {"merge", "attention"}

@@ -50,6 +50,7 @@ class Pass:
 
 _UNFOLD = Pass("unfold attention", attention.find_folded, attention.unfold, is_intricate=True)
 _FOLD = Pass("fold norms", fold_norms.find_folds, fold_norms.apply_folds, is_intricate=True)
+_MERGE = Pass("merge", merge.find_merges, merge.apply_merges)
 _TURN = Pass("channels last", channels_last.find_stretches, channels_last.move_stretches)
 PASSES = (
     Pass(
@@ -60,8 +61,9 @@ PASSES = (
     ),
     _UNFOLD,
     _FOLD,
-    Pass("merge", merge.find_merges, merge.apply_merges),
+    _MERGE,
     Pass("attention", attention.find_foldable, attention.fold, is_intricate=True),
+    _MERGE,  # Again, if it lost: its Split may cost nothing now.
     Pass("split bias", split_bias.find_biases, split_bias.split_biases, wins_ties=True),
     Pass("join heads", join_heads.find_joins, join_heads.apply_joins, is_intricate=True),
     Pass("repack", repack.find_weights, repack.repack, wins_ties=True),
@@ -113,13 +115,15 @@ def run_passes(
     as_given = SIMPLIFY in evidence.rejections.passes
     simplified = {} if as_given else simplify(model, inputs.shapes)
     removed = {str(node.name): reason for node, reason in simplified.items()}
-    facts, time, rewrites = Facts.of(model.graph, inputs.shapes), None, []
+    facts, time = Facts.of(model.graph, inputs.shapes), None
+    rewrites, lost = dict[Pass, Rewrite](), set[Pass]()  # `lost` since the last that was kept.
     show(SIMPLIFY, model.graph, facts)
     for one in () if as_given else PASSES:
-        if not one.find(model.graph, facts, policy):
+        is_settled = one in lost or (one in rewrites and rewrites[one].kept)
+        if is_settled or not one.find(model.graph, facts, policy):
             continue
         if reason := evidence.rejections.passes.get(one.name):
-            rewrites.append(Rewrite(one, False, reason))
+            rewrites[one] = Rewrite(one, False, reason)
             continue
         changed = workspace.deserialize(workspace.serialize(model))
         found = Facts.of(changed.graph, inputs.shapes)
@@ -147,17 +151,19 @@ def run_passes(
             if reason := _slower(fallback, original, policy):
                 reason = _slower(fallback, forecast_of(model), policy) and reason
         if reason:
-            rewrites.append(Rewrite(one, False, f"{what}: {reason}"))
+            rewrites[one] = Rewrite(one, False, f"{what}: {reason}")
+            lost.add(one)
             continue
         gone = {name for name, _ in old} - {name for name, _ in new}
         removed = {**dict.fromkeys(sorted(gone), f"replaced by the {one.name} rewrite"), **removed}
-        rewrites.append(Rewrite(one, True, what, frozenset(name for name, _ in old ^ new)))
+        rewrites[one] = Rewrite(one, True, what, frozenset(name for name, _ in old ^ new))
+        lost.clear()
         model, facts, time = changed, found, layout.microseconds
     if inputs.static:
         _declare_fixed_shapes(model.graph, facts)
     reasons = {originals[name]: why for name, why in removed.items() if name in originals}
     proto = workspace.serialize(model)
-    return Prepared(model.graph, spelled(proto), facts, reasons, tuple(rewrites), proto)
+    return Prepared(model.graph, spelled(proto), facts, reasons, tuple(rewrites.values()), proto)
 
 
 def _left_decomposed(layout: Layout, added: Set[str]) -> str:
