@@ -68,7 +68,6 @@ def _shortest(resident: int, block_ns: float) -> int:
 def _busy_ns(work: Work, gpu: Target) -> Size:
     """On a full GPU. A run cannot evaluate the model of time, so it gets that model's rates."""
     idle = Work(work.unit, 1024 * gpu.multiprocessors, 1024, 0, 0, 0)
-    issued = sizes.maximum(work.issued, work.operations) + gpu.issue_slot(work.unit) * work.ordinary
 
     def alone(amount: Size, busy: Work) -> Size:
         return amount // max(round(_PLENTY / launch_time([busy], gpu).microseconds / 1000), 1)
@@ -77,4 +76,4 @@ def _busy_ns(work: Work, gpu: Target) -> Size:
         alone(work.bytes, replace(idle, bytes=_PLENTY)),
         alone(work.traffic, replace(idle, traffic=_PLENTY)),
     )
-    return sizes.maximum(memory, alone(issued, replace(idle, operations=_PLENTY)))
+    return sizes.maximum(memory, alone(gpu.issued(work), replace(idle, operations=_PLENTY)))

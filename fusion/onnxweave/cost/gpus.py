@@ -10,9 +10,10 @@ import re
 from dataclasses import dataclass, replace
 
 from onnxweave.cost.chips import CHIPS, Chip
-from onnxweave.cost.work import Unit
+from onnxweave.cost.work import Unit, Work
 from onnxweave.cuda.targets import TENSOR_ARCHITECTURE, capability, check_arch
 from onnxweave.errors import InvalidInput
+from onnxweave.sizes import Size, maximum
 
 _MIB = 1 << 20
 _WEIGHT_ROOM = 6  # In the libraries' timings, weights stay only in about a sixth of L2.
@@ -71,9 +72,10 @@ class Target:
         """With the instructions that our kernels use."""
         return self.rate(unit) * (self.chip.mma_share if unit in (Unit.TF32, Unit.HALF) else 1)
 
-    def issue_slot(self, unit: Unit) -> int:
-        """The operations that could be issued in place of one thread's ordinary instruction."""
-        return max(round(2 * self.own_rate(unit) / self.rate(Unit.FP32)), 2)
+    def issued(self, work: Work) -> Size:
+        """In operations. An ordinary instruction counts as those that could take its place."""
+        slot = max(round(2 * self.own_rate(work.unit) / self.rate(Unit.FP32)), 2)
+        return maximum(work.issued, work.operations) + slot * work.ordinary
 
     def with_resident_weights(self, weight_bytes: int) -> Target:
         """As it runs a model whose weights have that many bytes in all. Call it for every model.

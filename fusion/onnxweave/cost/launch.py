@@ -130,7 +130,7 @@ def _block(work: Any, miss: float, gpu: Target) -> _Blocks:
     from_dram = streamed + (work.bytes - work.weights) * miss / gpu.reach.memory
     memory = max(from_dram / gpu.bandwidth, traffic / gpu.l2_bandwidth / gpu.reach.memory) / 1e3
 
-    issued = max(work.issued, work.operations) + gpu.issue_slot(work.unit) * work.ordinary
+    issued: Any = gpu.issued(work)
     issue = issued / gpu.own_rate(work.unit) * gpu.multiprocessors
     # Warps wait for shared memory between their products, so the two overlap only in part.
     arithmetic = math.hypot(issue, work.shared_traffic / _SHARED_BYTES / cycles)

@@ -108,6 +108,8 @@ def test_the_main_loop_has_no_more_instructions_than_the_model_of_time_counts(na
     loops = filter(None, in_loops(code))
     rare = next(loops) if name == "norm" else Counter()  # For rows that are far from zero.
     counts = next(loops) - rare
+    multiplied = 2 * 64 * (tile.area + 24 * tile.rows * (name == "norm"))
+    assert long.work.issued - short.work.issued == multiplied * long.blocks
     charged = (long.work.ordinary - short.work.ordinary) // long.blocks
     assert "LDL" not in counts
     others = counts.total() - counts["HMMA"] - counts["LDSM"]
@@ -144,5 +146,6 @@ def test_attentions_loop_has_about_the_instructions_that_are_counted(rows, stack
     vote = next(n for n, one in enumerate(code) if one.opcode == "VOTE")
     rescaling = next(one.target - n for n, one in enumerate(code) if n > vote and one.target)
     counts = next(loop for loop in in_loops(code) if loop["HMMA"])
+    assert long.work.issued - short.work.issued == 2 * rows * 128 // stacks * 128 * long.blocks
     slots = (long.work.ordinary - short.work.ordinary) / long.blocks / 256
     assert 0.75 * slots < counts.total() - counts["HMMA"] - rescaling <= slots
