@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from onnxweave.errors import InvalidInput, Unsupported
 from onnxweave.model.decoder import Axis, Decoder, Step
 from onnxweave.model.find_decoder import find_decoder
+from onnxweave.model.sample_file import read_samples
 from onnxweave.options import Options
 
 Shapes = dict[str, tuple[int, ...]]
@@ -99,7 +99,7 @@ class Inputs:
 
 def resolve_inputs(graph: ir.Graph, options: Options) -> Inputs:
     declared = {str(value.name): value for value in graph.inputs}
-    given = _read_samples(Path(options.inputs)) if options.inputs is not None else {}
+    given = read_samples(Path(options.inputs)) if options.inputs is not None else {}
     _check_names("input", [*options.shapes, *given], list(declared))
     labels = [label for value in graph.inputs for label in _labels(value) if label]
     words = [
@@ -210,22 +210,6 @@ def _check_shape(value: ir.Value, shape: Sequence[int], dims: Mapping[str, int])
             raise InvalidInput(
                 f"dimension {label!r} is {dims[label]}, but {size} in input {value.name!r}"
             )
-
-
-def _read_samples(path: Path) -> dict[str, NDArray[Any]]:
-    try:
-        with path.open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise ValueError("save the inputs with numpy.savez(file, name=array, ...)")
-            file.seek(0)
-            arrays = dict(np.load(file, allow_pickle=False))
-        if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-            raise ValueError("it holds other files than arrays")
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InvalidInput(f"{path} is not a usable .npz file: {error}") from None
-    return arrays
 
 
 def _as_declared(array: NDArray[Any], value: ir.Value) -> NDArray[Any]:
