@@ -30,7 +30,6 @@ from onnxweave.forecast.origins import origins
 from onnxweave.forecast.provider import ProviderOptions, Transposes
 from onnxweave.forecast.stand_ins import MARK
 from onnxweave.forecast.step import Step as Step
-from onnxweave.model import protos
 from onnxweave.model.workspace import Workspace
 from onnxweave.runtime.decode import decode_plan
 from onnxweave.runtime.plan import LaunchPlan
@@ -239,10 +238,6 @@ class Forecast:
 
 def _graph_of(model: onnx.ModelProto, workspace: Workspace) -> ir.Graph:
     """Sorted, with constants as initializers. An input that has a default is taken to keep it."""
-    for scope in protos.all_graphs(model):
-        for value in (*scope.input, *scope.output, *scope.value_info):
-            if value.type.WhichOneof("value") != "tensor_type":  # onnx_ir cannot read a map's.
-                value.ClearField("type")
     graph = (loaded := workspace.deserialize(model)).graph
     fed = [value for value in graph.inputs if not value.is_initializer()]
     graph.inputs.clear()

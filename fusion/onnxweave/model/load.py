@@ -12,9 +12,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo
 
-from onnxweave.errors import InvalidInput, Unsupported
+from onnxweave.errors import InvalidInput
 from onnxweave.genai import model_file
 from onnxweave.model import protos
+from onnxweave.model.sparse import check_sparse, make_dense
 from onnxweave.model.workspace import Workspace, data_bytes, external_path
 
 PROTOBUF_LIMIT = 2**31 - 1
@@ -61,19 +62,19 @@ def load(path: Path, workspace: Workspace, hollow: bool = False) -> Loaded:
     with _naming_damage(path):
         if hollow:
             workspace.hollow_weights(loaded.proto)
-        for tensor in protos.all_tensors(loaded.proto):
+        for tensor in protos.stored_tensors(loaded.proto):
             if not (hollow and workspace.is_hollow(tensor)):
                 workspace.adopt(tensor, path.parent)
+        make_dense(loaded.proto, workspace, hollow)
     # A message keeps the memory of cleared fields for as long as it lives.
     return Loaded(onnx.load_model_from_string(loaded.proto.SerializeToString()), loaded.data_files)
 
 
 def _read(path: Path) -> Loaded:
     proto = parse_model(path)
-    if any(graph.sparse_initializer for graph in protos.all_graphs(proto)):
-        raise Unsupported(f"{path} has sparse initializers: save it with dense ones")
+    check_sparse(proto, path)
     external = (
-        t for t in protos.all_tensors(proto) if t.data_location == onnx.TensorProto.EXTERNAL
+        t for t in protos.stored_tensors(proto) if t.data_location == onnx.TensorProto.EXTERNAL
     )
     with _naming_damage(path):
         return Loaded(proto, frozenset(_data_file(tensor, path) for tensor in external))

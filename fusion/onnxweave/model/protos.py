@@ -40,12 +40,33 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from function.node
 
 
+def all_attributes(model: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
+    """With the defaults of the functions."""
+    for node in all_nodes(model):
+        yield from node.attribute
+    for function in model.functions:
+        yield from function.attribute_proto
+
+
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     for graph in all_graphs(model):
         yield from graph.initializer
-    for node in all_nodes(model):
-        for attribute in node.attribute:
-            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+    for attribute in all_attributes(model):
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def sparse_tensors(model: onnx.ModelProto) -> Iterator[onnx.SparseTensorProto]:
+    """A model that is loaded has none."""
+    for graph in all_graphs(model):
+        yield from graph.sparse_initializer
+    yield from (a.sparse_tensor for a in all_attributes(model) if a.HasField("sparse_tensor"))
+
+
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """With the values and the indices of the sparse ones."""
+    yield from all_tensors(model)
+    for sparse in sparse_tensors(model):
+        yield from (sparse.values, sparse.indices)
 
 
 def names_read(node: onnx.NodeProto) -> Iterator[str]:

@@ -114,7 +114,7 @@ def _model_in(path: Path) -> onnx.ModelProto | None:
 
 
 def _data_files(model: onnx.ModelProto, path: Path) -> set[Path]:
-    external = (t for t in protos.all_tensors(model) if t.data_location == t.EXTERNAL)
+    external = (t for t in protos.stored_tensors(model) if t.data_location == t.EXTERNAL)
     return {external_path(tensor, path.parent) for tensor in external}
 
 

@@ -20,7 +20,7 @@ from onnx import numpy_helper
 from onnx.external_data_helper import ExternalDataInfo
 
 from onnxweave.analysis.weights import map_tensor
-from onnxweave.model import protos
+from onnxweave.model import map_types, protos
 from onnxweave.supervisor import temporary_folder
 
 # ORT's shape inference reads small tensors, and cannot when they are external.
@@ -45,16 +45,19 @@ class Workspace:
         """Moves a large tensor's data here, from the tensor itself or from `source_folder`."""
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             if source_folder is not None:
-                chunks = read_external(tensor, source_folder)
-                if data_bytes(tensor) > INLINE_BYTES:
-                    append_external(tensor, chunks, self.folder / _WEIGHTS)
-                else:
-                    make_inline(tensor, chunks)
+                self.fill(tensor, read_external(tensor, source_folder))
         elif data_bytes(tensor) > INLINE_BYTES:
             data = (
                 tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
             )
-            append_external(tensor, [data], self.folder / _WEIGHTS)
+            self.fill(tensor, [data])
+
+    def fill(self, tensor: onnx.TensorProto, chunks: Iterable[bytes]) -> None:
+        """Gives `tensor` this data."""
+        if data_bytes(tensor) > INLINE_BYTES:
+            append_external(tensor, chunks, self.folder / _WEIGHTS)
+        else:
+            make_inline(tensor, chunks)
 
     def store(self, array: NDArray[Any]) -> ir.TensorProtocol:
         """`array` may be any view of a larger one: only a part of it is copied at a time."""
@@ -80,9 +83,12 @@ class Workspace:
 
     def hollow_weights(self, proto: onnx.ModelProto) -> None:
         """For a model that will not run: its large weights become zeros, which take no room."""
-        for tensor in protos.all_tensors(proto):
-            if data_bytes(tensor) > _MATRIX_BYTES and tensor.data_type not in _MEANINGFUL:
-                self.hollow(tensor)
+        for tensor in filter(self.can_be_hollow, protos.all_tensors(proto)):
+            self.hollow(tensor)
+
+    @staticmethod
+    def can_be_hollow(tensor: onnx.TensorProto) -> bool:
+        return data_bytes(tensor) > _MATRIX_BYTES and tensor.data_type not in _MEANINGFUL
 
     def hollow(self, tensor: onnx.TensorProto) -> None:
         with (self.folder / _ZEROS).open("ab") as file:
@@ -93,7 +99,7 @@ class Workspace:
         return external_path(tensor, self.folder) == self.folder / _ZEROS
 
     def deserialize(self, proto: onnx.ModelProto) -> ir.Model:
-        model = ir.serde.deserialize_model(proto)
+        model = ir.serde.deserialize_model(map_types.disguised(proto))
         for graph in (model.graph, *(function.graph for function in model.functions.values())):
             ir.external_data.set_base_dir(graph, self.folder)
         return model
@@ -105,7 +111,8 @@ class Workspace:
             if tensor is not None and not isinstance(tensor, ir.ExternalTensor):
                 self.adopt(stored := ir.serde.serialize_tensor(tensor))
                 value.const_value = ir.serde.deserialize_tensor(stored, self.folder)
-        return ir.serde.serialize_model(model)
+        map_types.reveal(proto := ir.serde.serialize_model(model))
+        return proto
 
     def write(self, proto: onnx.ModelProto) -> Path:
         for tensor in protos.all_tensors(proto):

@@ -73,7 +73,8 @@ class _Simplifier:
     def visit(self, node: ir.Node) -> None:
         name, output = operator_name(node), node.outputs[0]
         is_needed = any(value.is_graph_output() for value in node.outputs)  # Under this very name.
-        if name == "Constant" and not is_needed and (tensor := _constant_of(node)) is not None:
+        tensor = ir.convenience.get_const_tensor(output) if name == "Constant" else None
+        if tensor is not None and not is_needed:
             self._replace(node, [self._initializer(tensor, output)], "a constant")
             return
         condition = self._facts.contents(node.inputs[0]) if name == "If" else None
@@ -268,9 +269,3 @@ def _spelled(target: Sequence[Size], source: Sequence[Size]) -> Array | None:
     ):
         plain[open_axes.pop()] = -1
     return None if open_axes else np.array(plain, np.int64)
-
-
-def _constant_of(node: ir.Node) -> ir.TensorProtocol | None:
-    if "sparse_value" in node.attributes:
-        return None
-    return ir.convenience.get_const_tensor(node.outputs[0])

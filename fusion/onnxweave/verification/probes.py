@@ -23,6 +23,8 @@ def with_probes(
     model: onnx.ModelProto, goals: Sequence[Goal]
 ) -> tuple[onnx.ModelProto, list[Goal]]:
     """Uses up `model`. Its last output has an element for each goal returned: positive if met."""
+    if all(opset.domain for opset in model.opset_import):  # As in scikit-learn's models.
+        model.opset_import.append(helper.make_opsetid("", _FIRST_PLAIN_SCAN))
     opset = max(opset.version for opset in model.opset_import if not opset.domain)
     flags, order = _Prober(goals, opset).probe(model.graph, None)
     model.graph.output.append(_described(flags, order))

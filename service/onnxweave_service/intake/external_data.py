@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from google.protobuf.message import Message
 
 _LFS_POINTER = b"version https://git-lfs"
+_HOLDERS = {
+    f"{kind}Proto" for kind in ("Graph", "Function", "Node", "Attribute", "Tensor", "SparseTensor")
+}
 # Windows writes a zip's names in the machine's own code page, and zipfile reads them as the first.
 _CODE_PAGES = (437, 850, 852, 857, 866, 932, 936, 949, 950)
 
@@ -28,7 +31,7 @@ def location_entries(message: Message) -> Iterator[onnx.StringStringEntryProto]:
         kind = field.message_type.name if field.message_type else None
         if field.name == "external_data":
             yield from (entry for entry in getattr(message, field.name) if entry.key == "location")
-        elif kind in ("GraphProto", "FunctionProto", "NodeProto", "AttributeProto", "TensorProto"):
+        elif kind in _HOLDERS:
             value = getattr(message, field.name)
             if not hasattr(value, "DESCRIPTOR"):
                 for each in value:
