@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,12 @@ from onnxweave.precision.findings import Findings
 from onnxweave.progress import OnProgress, Stages
 from onnxweave.runtime.decode import has_tf32
 from onnxweave.runtime.format import DOMAIN
+from onnxweave.verification.coverage import Sample
 from onnxweave.verification.interface import check_interface, frozen_shapes
 from onnxweave.verification.place import device, device_name, gpu_notes
 from onnxweave.verification.records import Verification
+from onnxweave.verification.runner import with_unrunnable_marked
+from onnxweave.verification.substitutes import comparable, obstacle
 from onnxweave.verification.whole import Original, summarise, without_groups
 
 
@@ -47,7 +51,11 @@ def verify(
         with stage("verify"):
             conversion = _repeated(first, second, inputs, chosen, workspace)
             first = conversion.model if conversion else first
-            reference = _runnable(Original(first, inputs, workspace, second))
+            first, second = comparable(
+                *(with_unrunnable_marked(m, workspace) for m in (first, second))
+            )
+            reference = Original(first, inputs, workspace, second)
+            _require(reference.samples, reference)
             both = _has_tf32(second)
             checks = [
                 *reference.check_kernels(second, device(), always_tf32=chosen.tf32 and not both),
@@ -75,7 +83,9 @@ def bench(
         measurer.require_cuda()
         with stage("load"):
             first, second, inputs = _pair(original, fused, chosen, workspace)
-            sample = _runnable(Original(first, inputs, workspace)).samples[0]
+            reference = Original(first, inputs, workspace)
+            _require(reference.true_samples, reference)
+            sample = reference.samples[0]
         with stage("bench"):
             return measurer.bench(first, second, sample, chosen.tf32)[0]
 
@@ -110,7 +120,6 @@ def _repeated(
     return convert(first, inputs, workspace, known) if known or options.precision else None
 
 
-def _runnable(original: Original) -> Original:
-    if not original.samples:
-        raise Unsupported(original.notes[-1])
-    return original
+def _require(samples: Sequence[Sample], original: Original) -> None:
+    if not samples:
+        raise Unsupported(f"the models cannot be compared: {obstacle(original.model)}")

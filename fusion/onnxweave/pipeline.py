@@ -23,7 +23,9 @@ from onnxweave.measure.early import try_early_starts, with_early_starts
 from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer, ModelTiming
 from onnxweave.measure.tuner import Tuner
+from onnxweave.model.barriers import with_barriers
 from onnxweave.model.folder import ModelFolder, check_outputs, fused_folder
+from onnxweave.model.foreign import unmarked
 from onnxweave.model.input_shapes import Inputs, resolve_inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
@@ -43,6 +45,7 @@ from onnxweave.tuning import Database
 from onnxweave.verification.effort import affordable
 from onnxweave.verification.groups import GroupChecks, check_groups
 from onnxweave.verification.interface import check_interface
+from onnxweave.verification.optimiser_faults import mend_fused, mend_original
 from onnxweave.verification.place import device, device_name, gpu_notes
 from onnxweave.verification.records import Comparison, failure
 from onnxweave.verification.whole import Original, summarise
@@ -60,6 +63,7 @@ class _Job:
     stage: Stages
     dump: Dump
     original: Original  # What is fused: with `conversion`, the converted model.
+    model: onnx.ModelProto  # The same, with marks where ORT's optimiser would get it wrong.
     inputs: Inputs
     policy: Policy
     before: Forecast
@@ -96,13 +100,15 @@ def optimize(
             loaded = load(Path(model), workspace)
         job = _job(loaded.proto, chosen, workspace, stage, measurer)
         (done, fused, checks), original = _verified(job), job.original
-        timing = measurer.judge(original.model, fused, original.samples, stage, loaded.proto)
+        unfused = with_barriers(job.model)
+        given = loaded.proto if job.conversion and job.conversion.converted else unfused
+        timing = measurer.judge(unfused, fused, original.true_samples, stage, given)
         errors = None
         if job.conversion and done.is_converted and not timing.keeps_original:
             with stage("verify"):
                 errors = job.conversion.errors_of(original.last_runs, workspace)
         with stage("inject"):
-            better = original.model if timing.keeps_original else fused
+            better = unmarked(unfused if timing.keeps_original else fused)
             needed = [Path(model), *loaded.data_files, *others]
             save(better, workspace, target, needed, external=bool(loaded.data_files))
         verification = summarise(
@@ -140,6 +146,11 @@ def _verified(job: _Job) -> tuple[Result, onnx.ModelProto, list[Comparison]]:
     done, original = _settle(job), job.original
     with job.stage("verify"):
         fused = inject(done.prepared.proto, done.calls, done.plan.facts)
+        if original.samples:
+            fused, notes = mend_fused(
+                original.model, fused, original.samples, job.workspace, device()
+            )
+            original.notes += notes
         check_interface(original.model, fused)
         has_tf32 = any(call.plan.has_tf32 for call in done.calls)
         checks = [
@@ -171,7 +182,7 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
     stage, workspace, original, dump = job.stage, job.workspace, job.original, job.dump
     evidence, schedules = Evidence(rejections, job.measurements.find), job.schedules
     with stage("prepare"):
-        model = normalise(original.model, workspace)
+        model = normalise(job.model, workspace)
         prepared = run_passes(
             model, job.inputs, policy, evidence, schedules, workspace, job.before, dump.graph
         )
@@ -183,7 +194,7 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
         dump.plan(plan)
     if job.tuner and (policy is not job.policy or job.tuner.unmeasured(plan)):
         with stage("measure"):
-            feeds = next((sample.feeds for sample in original.samples), None)
+            feeds = next((sample.feeds for sample in original.true_samples), None)
             return job.tuner.measure(plan, prepared.proto, feeds, stage)
     weaving = _weaving(job, plan)
     compiled = compile_plan(plan, weaving, stage) if job.builds else outline_plan(plan, weaving)
@@ -212,7 +223,7 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
         result = replace(result, calls=(calls := _started_early(job, prepared, calls)))
         dump.build(calls)
         with stage("verify"):
-            samples = original.samples
+            samples = original.samples_for_groups
             results = check_groups(prepared.proto, calls, plan.facts, samples, workspace, device())
             checks = GroupChecks.of(stage.each(results, len(calls) * (len(samples) + 2)), calls)
         dump.checks("verify groups", checks.passed)
@@ -222,7 +233,7 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
 def _started_early(
     job: _Job, prepared: Prepared, calls: Sequence[BuiltCall]
 ) -> tuple[BuiltCall, ...]:
-    samples, forced = job.original.samples, job.options.early_launch
+    samples, forced = job.original.true_samples, job.options.early_launch
     if job.tuner and samples and forced is None:
         with job.stage("measure"):
             given = prepared.proto, samples[0].feeds, job.tuner.process
@@ -255,9 +266,14 @@ def _job(
     targets = tuple(target.with_resident_weights(weight_bytes(proto)) for target in options.targets)
     policy = Policy(options.matmul, options.tf32, targets, inputs.cases)
     original = Original(proto, verified, workspace)
-    original.notes += notes
+    with stage("prepare"):
+        marked, faults = mend_original(original, inputs.shapes, is_hurried=measurer is None)
+        if faults:
+            before = Forecast(marked, inputs.shapes, workspace)
+            given = given if conversion and conversion.converted else before
+    original.notes += [*notes, *faults]
     known = measurer.measurements if measurer else Measurements(options, usable_gpu())
-    models = original, inputs, policy, before, given, conversion
+    models = original, marked, inputs, policy, before, given, conversion
     tools = known, measurer.tuner if measurer else None, measurer is not None
     return _Job(options, workspace, stage, dump, *models, *tools)
 

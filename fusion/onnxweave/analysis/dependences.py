@@ -10,6 +10,11 @@ RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial"}
     | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
 )
+FOREIGN = "onnxweave.foreign"  # In a node's metadata: see model/foreign.py.
+
+
+def is_foreign(node: ir.Node) -> bool:
+    return FOREIGN in node.metadata_props
 
 
 def operator_name(node: ir.Node) -> str:
@@ -53,4 +58,5 @@ def values_read(node: ir.Node) -> Iterator[ir.Value]:
 
 def is_pure(node: ir.Node) -> bool:
     """Whether the node is known to give the same outputs for the same inputs."""
-    return not node.domain and node.op_type not in RANDOM_OPERATORS and not has_body(node)
+    is_standard = not (node.domain or is_foreign(node))
+    return is_standard and node.op_type not in RANDOM_OPERATORS and not has_body(node)

@@ -19,7 +19,7 @@ from onnxweave import sizes
 from onnxweave.analysis import bodies, contrib_shapes, host_values, opaque_shapes
 from onnxweave.analysis.case import Case, Shapes
 from onnxweave.analysis.constants import LARGEST_FOLDED, evaluate_constant, is_foldable
-from onnxweave.analysis.dependences import has_body, operator_name, subgraphs
+from onnxweave.analysis.dependences import has_body, is_foreign, operator_name, subgraphs
 from onnxweave.analysis.host_values import Array
 from onnxweave.analysis.placement import LARGEST_HOST_CONSTANT, stays_on_host
 from onnxweave.analysis.weights import read_tensor
@@ -166,6 +166,8 @@ class Facts:
 
     def _operator(self, node: ir.Node) -> Operator:
         name, opset = operator_name(node), self.opsets.get("", 0)
+        if is_foreign(node):
+            raise Unsupported("it is left as it is: ONNX Runtime's CPU provider cannot run it")
         if name == "ConvTranspose":
             raise Unsupported("it stays with cuDNN, which offers no PTX to fuse")
         if (kernel := OPERATORS.get(name) or PRODUCTS.get(name)) is None:

@@ -19,6 +19,7 @@ from onnxweave.build.kernels import Code
 from onnxweave.errors import Unsupported
 from onnxweave.kernels.operators import channels_last
 from onnxweave.model import protos
+from onnxweave.model.barriers import mark, marked_inputs, with_barriers
 from onnxweave.model.channels_last import owner, spelling
 from onnxweave.model.normalise import FUNCTIONS_IR_VERSION, Names
 from onnxweave.planner.branches import convolution_call
@@ -46,13 +47,13 @@ def inject(
     """A copy of `model` with `calls` in place of their groups."""
     model, calls = protos.copy(model), [*calls, *_convolution_calls(calls, facts)]
     if not calls:
-        return model
+        return with_barriers(model)
     injector = _Injector(model, facts)
     by_last_node = {call.nodes[-1].name: call for call in calls}
     for graph in protos.innermost_first(model):
         injector.enter(graph)
         _replace_groups(graph, [c for n in graph.node if (c := by_last_node.get(n.name))], injector)
-    return model
+    return with_barriers(model)
 
 
 def _convolution_calls(calls: Sequence[BuiltCall], facts: KernelFacts) -> Iterator[BuiltCall]:
@@ -218,6 +219,8 @@ def _body_nodes(
     proto.attribute.extend(
         ir.serde.serialize_attribute(a) for _, a in sorted(node.attributes.items())
     )
+    for position in marked_inputs(node.metadata_props):
+        mark(proto, position)
     for part in spelling(proto):
         # ORT does not fill in the defaults of a node in a body, and crashes for want of some.
         defaults = _defaults(part.op_type, part.domain, facts.opsets.get(part.domain, 1))

@@ -5,8 +5,8 @@ It runs for the CPU provider, without that provider's own rewrites, and never se
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx
@@ -15,10 +15,13 @@ from onnx import helper
 
 from onnxweave.errors import InvalidInput
 from onnxweave.forecast.halves import widen
+from onnxweave.forecast.lacking import with_foreign_marked
 from onnxweave.forecast.origins import Given, name_nodes
 from onnxweave.forecast.stand_ins import Call, StandIns
 from onnxweave.kernels.operators import OPERATORS
 from onnxweave.model import protos
+from onnxweave.model.barriers import with_barriers
+from onnxweave.model.foreign import foreign_nodes
 from onnxweave.model.workspace import Workspace, data_bytes
 from onnxweave.runtime.format import DOMAIN
 from onnxweave.runtime.ort import ort
@@ -43,7 +46,6 @@ _YIELDING_REWRITES = (
 # Beyond this, ORT is not told that the large weights are constant, lest it rewrite gigabytes.
 _LARGEST_WEIGHTS = 1 << 29
 _CUDA_ONLY_OPERATORS = ("BiasAdd", "BiasSplitGelu", "GroupNorm", "NhwcConv", "SkipGroupNorm")
-_LACKED = re.compile(r"(?:find an implementation for|No Op registered for) (\w+)")
 
 
 @dataclass(frozen=True)
@@ -59,15 +61,24 @@ class Optimised:
 def optimise(
     model: onnx.ModelProto, workspace: Workspace, inline_calls: bool, disabled: Iterable[str] = ()
 ) -> Optimised:
-    """Operators that the CPU provider lacks are left as they are."""
-    lacked = set(_CUDA_ONLY_OPERATORS)
-    while True:
-        try:
-            return _optimised(model, workspace, disabled, lacked, inline_calls)
-        except InvalidInput as error:
-            if not (found := _LACKED.search(str(error))) or found[1] in lacked:
-                raise
-            lacked.add(found[1])
+    """Operators that the CPU provider lacks are left as they are.
+
+    If a rewrite throws, the model stays as it is too, for a session then needs ORT_DISABLE_ALL.
+    """
+
+    def attempt(marked: onnx.ModelProto, rewrites: bool, cuts_untyped: bool = False) -> Optimised:
+        lacked = {*_CUDA_ONLY_OPERATORS, *(node.op_type for node in foreign_nodes(marked))}
+        is_cut = _cutter(model, lacked, inline_calls)
+        is_cut = _with_untyped(model, is_cut) if cuts_untyped else is_cut
+        return _optimised(model, workspace, is_cut, disabled if rewrites else None)
+
+    with suppress(InvalidInput):
+        return attempt(model, rewrites=True)
+    marked = with_foreign_marked(model, workspace, lambda one: _hollow_fp32(one, workspace))
+    for rewrites, cuts_untyped in ((True, False), (True, True), (False, False)):
+        with suppress(InvalidInput):
+            return attempt(marked, rewrites, cuts_untyped)
+    return attempt(marked, rewrites=False, cuts_untyped=True)
 
 
 def absorbed_nodes(model: onnx.ModelProto, workspace: Workspace) -> frozenset[str]:
@@ -87,18 +98,6 @@ def absorbed_nodes(model: onnx.ModelProto, workspace: Workspace) -> frozenset[st
     return frozenset(absorbed)
 
 
-def foreign_nodes(model: onnx.ModelProto, known: Collection[str] = ()) -> list[onnx.NodeProto]:
-    """The main graph's nodes that are, or hold, operators from outside ORT and `known` domains."""
-
-    def is_foreign(node: onnx.NodeProto) -> bool:
-        inner = (child for graph in protos.subgraphs(node) for child in graph.node)
-        return (node.domain not in ORT_DOMAINS and node.domain not in known) or any(
-            map(is_foreign, inner)
-        )
-
-    return [node for node in model.graph.node if is_foreign(node)]
-
-
 def _makers(nodes: Iterable[onnx.NodeProto]) -> dict[str, onnx.NodeProto]:
     return {output: node for node in nodes for output in node.output if output}
 
@@ -115,19 +114,21 @@ def _plain_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 def _optimised(
     model: onnx.ModelProto,
     workspace: Workspace,
-    disabled: Iterable[str] = (),
-    lacked: Collection[str] = (),
-    inline_calls: bool = False,
+    is_cut: Callable[[onnx.NodeProto], bool],
+    disabled: Iterable[str] | None,
 ) -> Optimised:
+    """If `disabled` is None, all rewrites are."""
     model = protos.copy(model)
     given = name_nodes(model.graph)
+    model = with_barriers(model)
     is_large = sum(map(data_bytes, model.graph.initializer)) > _LARGEST_WEIGHTS
     workspace.hollow_weights(model)
     model, float_types = widen(model, workspace)
     hidden = _hide_weights(model.graph, workspace) if is_large else {}
-    stand_ins = StandIns(model, _cutter(model, lacked, inline_calls))
+    stand_ins = StandIns(model, is_cut)
     # Casts that only the fp32 copy makes idle must stay.
-    result = _run(model, workspace, {*disabled, *["CastElimination"] * bool(float_types)})
+    idle = ["CastElimination"] * bool(float_types)
+    result = _run(model, workspace, None if disabled is None else [*disabled, *idle])
     workspace.hollow_weights(result)
     protos.assign(result.graph.input, (v for v in result.graph.input if v.name not in hidden))
     result.graph.initializer.extend(hidden.values())
@@ -136,11 +137,21 @@ def _optimised(
     return Optimised(type(result).FromString(result.SerializeToString()), given, calls, float_types)
 
 
-def _run(model: onnx.ModelProto, workspace: Workspace, disabled: Iterable[str]) -> onnx.ModelProto:
+def _hollow_fp32(model: onnx.ModelProto, workspace: Workspace) -> onnx.ModelProto:
+    workspace.hollow_weights(model)
+    return widen(model, workspace)[0]
+
+
+def _run(
+    model: onnx.ModelProto, workspace: Workspace, disabled: Iterable[str] | None
+) -> onnx.ModelProto:
+    levels = ort.GraphOptimizationLevel
     source, path = workspace.write(model), workspace.new_path()
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.graph_optimization_level = (
+        levels.ORT_DISABLE_ALL if disabled is None else levels.ORT_ENABLE_EXTENDED
+    )
     options.optimized_model_filepath = str(path)
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.disable_prepacking", "1")
@@ -150,7 +161,7 @@ def _run(model: onnx.ModelProto, workspace: Workspace, disabled: Iterable[str]) 
             options,
             ["CPUExecutionProvider"],
             enable_fallback=False,
-            disabled_optimizers={*_CPU_ONLY_REWRITES, *disabled},
+            disabled_optimizers={*_CPU_ONLY_REWRITES, *(disabled or ())},
         )
     except Exception as error:  # ORT's errors share no narrower base.
         raise InvalidInput(f"ONNX Runtime refuses the model: {workspace.tidy(error)}") from None
@@ -172,6 +183,27 @@ def _cutter(
     while holders := [key for key, function in shown.items() if any(map(is_cut, function.node))]:
         shown = {key: function for key, function in shown.items() if key not in holders}
     return is_cut
+
+
+def _with_untyped(
+    model: onnx.ModelProto, is_cut: Callable[[onnx.NodeProto], bool]
+) -> Callable[[onnx.NodeProto], bool]:
+    """Also whatever reads an undeclared result of such a node, which ORT would take for floats."""
+    values = (v for graph in protos.all_graphs(model) for v in (*graph.value_info, *graph.output))
+    declared = {"", *(value.name for value in values if value.type.WhichOneof("value"))}
+    untyped: set[str] = set()
+
+    def is_also_cut(node: onnx.NodeProto) -> bool:
+        return is_cut(node) or not untyped.isdisjoint(node.input)
+
+    def visit(graph: onnx.GraphProto) -> None:
+        for node in graph.node:
+            for body in protos.subgraphs(node):
+                visit(body)
+            untyped.update(set(node.output) - declared if is_also_cut(node) else ())
+
+    visit(model.graph)
+    return is_also_cut
 
 
 def _hide_weights(graph: onnx.GraphProto, workspace: Workspace) -> dict[str, onnx.TensorProto]:

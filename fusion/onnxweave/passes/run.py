@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxweave.analysis.dependences import all_nodes, operator_name
+from onnxweave.analysis.dependences import all_nodes, is_foreign, operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.forecast.step import microseconds
 from onnxweave.forecast.timeline import Forecast
@@ -139,7 +139,9 @@ def run_passes(
         may_tie = one.wins_ties and any(name in fused for name, _ in new - old)
         # Losing a little by default is worth it: `prefer_nhwc` would add Transposes to the rest.
         limit = SLACK if one is _TURN else 1 + _LEAST_GAIN if may_tie else 1 - _LEAST_GAIN
-        if one is _UNFOLD and policy.matmul == "own":
+        if _foreign(model.graph) != _foreign(changed.graph):
+            reason = "it would change a node that ONNX Runtime's CPU provider cannot run"
+        elif one is _UNFOLD and policy.matmul == "own":
             reason = _left_decomposed(layout, {name for name, _ in new - old})
         elif one is _FOLD and not any(site.has_norm for site in layout.sites):
             reason = "no product with such a norm is estimated to be faster in our kernel"
@@ -189,6 +191,10 @@ def _slower(fallback: Forecast, rival: Forecast, policy: Policy) -> str:
 def _outline(graph: ir.Graph) -> Iterator[tuple[str, tuple[str, int, int]]]:
     for node in all_nodes(graph):
         yield str(node.name), (operator_name(node), len(node.inputs), len(node.attributes))
+
+
+def _foreign(graph: ir.Graph) -> set[tuple[str | None, str, int]]:
+    return {(n.name, n.op_type, len(n.inputs)) for n in all_nodes(graph) if is_foreign(n)}
 
 
 def _declare_fixed_shapes(graph: ir.Graph, facts: Facts) -> None:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxweave.analysis.dependences import (
     all_graphs,
+    is_foreign,
     is_pure,
     operator_name,
     subgraphs,
@@ -87,9 +88,10 @@ class _Simplifier:
             for inner in list(body):
                 self.visit(inner)
             self._seen = self._seen.parents
-        self._spell_plainly(node)
+        if not is_foreign(node):
+            self._spell_plainly(node)
         self._facts.add_node(node)
-        if is_needed:
+        if is_needed or is_foreign(node):
             pass
         elif (contents := self._facts.contents(output)) is not None and not is_symbolic(contents):
             self._replace(

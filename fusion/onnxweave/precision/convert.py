@@ -36,6 +36,7 @@ from onnxweave.verification.coverage import Sampler
 from onnxweave.verification.records import Comparison
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import TYPICAL, Feeds
+from onnxweave.verification.substitutes import obstacle
 from onnxweave.wording import counted
 
 # The search for lossy nodes runs the model as often as fits this many bytes of weights.
@@ -100,10 +101,11 @@ def convert(
 ) -> Conversion:
     """`known` repeats an earlier conversion, whatever these samples show."""
     sampler = Sampler(original, inputs, workspace)
-    if not (samples := [sample.feeds for sample in sampler.samples_at_every_size]):
+    if sampler.has_foreign:
         raise Unsupported(
-            f"--precision fp16 must run the model on samples, but {sampler.notes[-1]}"
+            f"--precision fp16 must run the model on samples, but {obstacle(sampler.model)}"
         )
+    samples = [sample.feeds for sample in sampler.samples_at_every_size]
     masked = [] if known else _with_uniform_masks(sampler, samples[0])
     del sampler
     model = normalise(original, workspace)

@@ -15,12 +15,12 @@ import onnx_ir as ir
 
 from onnxweave.analysis.weights import read_tensor
 from onnxweave.errors import InvalidInput
-from onnxweave.forecast.optimiser import foreign_nodes
+from onnxweave.model.foreign import foreign_nodes
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.save import is_ours
 from onnxweave.model.workspace import Workspace, data_bytes
-from onnxweave.runtime.format import DOMAIN
 from onnxweave.verification import samples as generated
+from onnxweave.verification import substitutes
 from onnxweave.verification.caches import own_caches
 from onnxweave.verification.compare import shows_something
 from onnxweave.verification.expansions import expansion_notes
@@ -28,7 +28,7 @@ from onnxweave.verification.goals import Branch, Goal
 from onnxweave.verification.interface import overridable
 from onnxweave.verification.likeness import without_twin
 from onnxweave.verification.probes import with_branches
-from onnxweave.verification.runner import RunFailed, Runner, TooLong
+from onnxweave.verification.runner import RunFailed, Runner, TooLong, with_unrunnable_marked
 from onnxweave.verification.samples import OTHER, TYPICAL, Feeds
 from onnxweave.verification.search import Search, described
 from onnxweave.verification.variations import overridden
@@ -65,16 +65,29 @@ class Sampler:
         workspace: Workspace,
         other: onnx.ModelProto | None = None,
     ) -> None:
-        self.model, self.workspace = model, workspace
+        self.model, self.workspace = with_unrunnable_marked(model, workspace), workspace
         self.notes = expansion_notes(model)
+        self.has_foreign = bool(foreign_nodes(self.model))
         self._inputs, self._other = inputs, other
 
     @property
     def samples(self) -> list[Sample]:
-        """The plain ones, typical first. None if the model has an operator that ORT lacks."""
+        """The plain ones, typical first. None if a foreign node has no substitute that runs."""
         if isinstance(self._plain, InvalidInput):
             raise self._plain
         return self._plain
+
+    @property
+    def true_samples(self) -> list[Sample]:
+        """None if the model has foreign nodes: the results are then those of their substitutes."""
+        return [] if self.has_foreign else self.samples
+
+    @functools.cached_property
+    def samples_for_groups(self) -> list[Sample]:
+        """If the whole model has none, those of the part before its foreign nodes."""
+        if self.samples or not (front := substitutes.front_of(self.model)).graph.output:
+            return self.samples
+        return Sampler(front, self._inputs, self.workspace).samples
 
     @property
     def samples_at_every_size(self) -> list[Sample]:
@@ -83,7 +96,7 @@ class Sampler:
     @functools.cached_property
     def coverage(self) -> Coverage:
         if not (samples := list(self.samples)):
-            return Coverage([], [*self.notes], False)
+            return Coverage([], [substitutes.unchecked(self.model, has_run=False)], False)
         models = [self.model, *filter(None, [self._other])]
         search = Search(models, [s.feeds for s in samples], self.workspace, self._inputs.static)
         runner = Runner(self.model, self.workspace)
@@ -106,20 +119,18 @@ class Sampler:
         unchecked += _partly_blind(self.model, samples)
         unchecked += [f"{line}, and the models differ there" for line in described(unlike)]
         unchecked += described(goal for goal in search.unmet(0) if goal not in unlike)
+        unchecked += [substitutes.unchecked(self.model, has_run=True)] if self.has_foreign else []
         return Coverage(samples, [*blind, *unchecked], not (blind or unlike))
 
     @functools.cached_property
     def _plain(self) -> list[Sample] | InvalidInput:
-        known = {DOMAIN, *(function.domain for function in self.model.functions)}
-        if foreign := foreign_nodes(self.model, known):
-            name = f"{foreign[0].domain}.{foreign[0].op_type}".lstrip(".")
-            self.notes.append(f"the whole model was not run: ONNX Runtime lacks its {name}")
+        if not substitutes.can_substitute(self.model):
             return []
         self._fill_caches(runner := Runner(self.model, self.workspace))
         try:
             samples = [self._first(runner, TYPICAL, generated.typical_samples(self._inputs))]
         except RunFailed as error:
-            return InvalidInput(_refusal(self._inputs, error))
+            return [] if self.has_foreign else InvalidInput(_refusal(self._inputs, error))
         try:
             samples.append(self._first(runner, OTHER, generated.other_samples(self._inputs)))
         except RunFailed:

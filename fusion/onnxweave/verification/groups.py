@@ -21,6 +21,8 @@ from onnxweave.build.inject import isolate
 from onnxweave.build.launch_plan import launch_plan
 from onnxweave.errors import Error, Unsupported
 from onnxweave.kernels.lower import spread_choices
+from onnxweave.model import protos
+from onnxweave.model.foreign import foreign_nodes
 from onnxweave.model.workspace import Workspace
 from onnxweave.parallel import in_parallel
 from onnxweave.planner.calls import Call
@@ -40,6 +42,7 @@ from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner
 from onnxweave.verification.samples import Feeds, random_array
 from onnxweave.verification.search import WIDE, Search
+from onnxweave.verification.substitutes import front_of
 
 _QUICK_BYTES = 1 << 20  # With more, only the best kernel gets the harsher samples.
 
@@ -89,7 +92,10 @@ def check_groups(
         alike[isolate(model, call, facts).SerializeToString()].append(call)
     real: dict[str, list[tuple[str, list[Any]]]] = defaultdict(list)
     for sample in samples:
-        for call, inputs in real_inputs(model, calls, sample.feeds, workspace):
+        part = model if foreign_nodes(sample.model) else front_of(model)
+        present = {node.name for node in protos.all_nodes(part)}
+        reached = [call for call in calls if present >= {node.name for node in call.nodes}]
+        for call, inputs in real_inputs(part, reached, sample.feeds, workspace):
             real[call.name].append((sample.kind, inputs))
 
     def checks(equals: Sequence[BuiltCall]) -> Iterator[Comparison | Unchecked]:

@@ -31,8 +31,15 @@ _TF32_ULP = 2.0**-10
 
 
 class Reference:
-    def __init__(self, model: onnx.ModelProto, workspace: Workspace, tf32: bool = False) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        workspace: Workspace,
+        tf32: bool = False,
+        trusts_optimiser: bool = True,
+    ) -> None:
         """`tf32`: whether what is judged rounds to TF32, which has the mantissa of fp16."""
+        self._trusts_optimiser = trusts_optimiser
         self.runner = Runner(model, workspace)
         self._model, self._workspace, self._tf32 = model, workspace, tf32
         self._rounding = _TF32_ULP * tf32  # Of what is judged, if that is coarser than the types.
@@ -157,6 +164,7 @@ class Reference:
         return any(node.op_type in _QUANTISERS for node in protos.all_nodes(self._model))
 
     def _optimised(self, feeds: Feeds) -> Iterator[list[Any]]:
-        if self._is_quantised():  # Other models get no credit for what ORT's optimiser gets wrong.
+        # Other models get no credit for what ORT's optimiser gets wrong.
+        if self._trusts_optimiser and self._is_quantised():
             with suppress(RunFailed):
                 yield Runner(self._model, self._workspace, optimised=True).run(feeds)

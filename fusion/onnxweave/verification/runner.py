@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,17 +23,21 @@ from onnx import helper
 from onnxweave.analysis.dependences import RANDOM_OPERATORS
 from onnxweave.cuda.driver import raise_if_gpu_failed
 from onnxweave.errors import Error, InvalidInput
+from onnxweave.forecast.lacking import with_foreign_marked
 from onnxweave.model import protos
-from onnxweave.model.precision import widened_around_calls, widened_with_rounding
+from onnxweave.model.barriers import with_barriers
+from onnxweave.model.precision import widened, widened_around_calls, widened_with_rounding
 from onnxweave.model.workspace import Workspace, weight_bytes
 from onnxweave.runtime.format import MAX_FUNCTIONS, function_count
 from onnxweave.runtime.ort import ort
 from onnxweave.runtime.sessions import device_session, with_tf32
 from onnxweave.verification.expansions import expand
+from onnxweave.verification.half_casts import keep_casts_to_half
 from onnxweave.verification.pieces import Pieces, is_large, needs_pieces, release_freed_memory
 from onnxweave.verification.presents import presents_of
 from onnxweave.verification.samples import Feeds
 from onnxweave.verification.session_options import lean_options
+from onnxweave.verification.substitutes import substitute
 
 Device = Literal["emulator", "gpu"]
 
@@ -56,8 +60,8 @@ class TooLong(RunFailed):
 class Runner:
     """Runs without ORT's rewrites unless `optimised`, and repeatably even if the model is random.
 
-    The CPU provider has next to no bf16 kernels, so those operators run in fp32. The rows of a
-    cache that ORT leaves undefined come back as zeros.
+    The CPU provider has next to no bf16 kernels, so those operators run in fp32. Foreign nodes get
+    substitutes. The rows of a cache that ORT leaves undefined come back as zeros.
     """
 
     def __init__(
@@ -68,14 +72,19 @@ class Runner:
         optimised: bool = False,
         flag: int | None = None,
         tf32: bool = False,
+        config: Mapping[str, str] | None = None,
     ) -> None:
+        self._config = config  # Entries for the session's.
         self._flag, self._tf32 = flag, tf32  # See `device_session` and `with_tf32`.
         self._workspace, self._device, self._optimised = workspace, device, optimised
         self.bfloat16_inputs = {
             v.name for v in model.graph.input if v.type.tensor_type.elem_type == _BFLOAT16
         }
         self._is_random = _seed(model := protos.copy(model))
+        substitute(model)
         expand(model)
+        keep_casts_to_half(model, optimised)
+        model = with_barriers(model) if optimised else model
         self._presents, self._count = presents_of(model), len(model.graph.output)
         self._places = _exposed(model, (p.last_positions for p in self._presents.values()))
         if device:
@@ -132,7 +141,7 @@ class Runner:
             return self._session
 
     def _open(self, path: Path) -> ort.InferenceSession:
-        settings = self._optimised, self._flag, self._functions, self._tf32
+        settings = self._optimised, self._flag, self._functions, self._tf32, self._config
         return open_session(path, self._device, *settings)
 
     def _defined(self, results: list[Any]) -> list[Any]:
@@ -148,6 +157,16 @@ class Runner:
         }
 
 
+def with_unrunnable_marked(model: onnx.ModelProto, workspace: Workspace) -> onnx.ModelProto:
+    """The foreign nodes are those that a `Runner` has no spelling for either."""
+
+    def as_run(model: onnx.ModelProto) -> onnx.ModelProto:
+        expand(model)
+        return widened(model, workspace, [_BFLOAT16])
+
+    return with_foreign_marked(model, workspace, as_run)
+
+
 def open_session(
     path: Path,
     device: Device | None,
@@ -155,8 +174,9 @@ def open_session(
     flag: int | None = None,
     functions: int = MAX_FUNCTIONS,
     tf32: bool = False,
+    config: Mapping[str, str] | None = None,
 ) -> ort.InferenceSession:
-    options = lean_options(optimised)
+    options = lean_options(optimised, config)
     if device:
         return device_session(path, device, with_tf32(options, tf32), flag, functions)
     return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"], enable_fallback=False)

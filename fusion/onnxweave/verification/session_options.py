@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from onnxweave.runtime.ort import ort
 
 
-def lean_options(optimised: bool) -> ort.SessionOptions:
+def lean_options(optimised: bool, config: Mapping[str, str] | None = None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
@@ -13,6 +15,8 @@ def lean_options(optimised: bool) -> ort.SessionOptions:
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.add_session_config_entry("session.disable_prepacking", "1")  # It copies the weights.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for key, value in (config or {}).items():
+        options.add_session_config_entry(key, value)
     if not optimised:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options

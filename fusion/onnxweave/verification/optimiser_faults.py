@@ -1,0 +1,200 @@
+"""Finds where ORT's optimiser throws on a model or changes its result, and puts barriers there."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import onnx
+
+from onnxweave.analysis.case import Shapes
+from onnxweave.analysis.facts import Facts
+from onnxweave.errors import Error, InvalidInput
+from onnxweave.model import barriers, protos
+from onnxweave.model.barriers import Edge, with_barriers
+from onnxweave.model.normalise import normalise
+from onnxweave.model.precision import uses_types, widened
+from onnxweave.model.workspace import Workspace, weight_bytes
+from onnxweave.runtime.format import DOMAIN
+from onnxweave.verification.coverage import Sample, Sampler
+from onnxweave.verification.pieces import is_large
+from onnxweave.verification.reference import Reference
+from onnxweave.verification.runner import Device, RunFailed, Runner
+from onnxweave.verification.samples import Feeds
+from onnxweave.verification.substitutes import substitute
+
+_HALF = onnx.TensorProto.FLOAT16
+_MOST_TRIALS = 96  # After that, every barrier that might be needed stays.
+_MOST_NAMES = 3
+_SMALL = 1 << 22  # Bytes of weights, and elements of all values.
+# These rewrites are meant to round in other places, and the last would copy every weight.
+_DISABLED = (
+    *("DynamicQuantizeMatMulFusion", "MatMulIntegerToFloatFusion", "DoubleQDQPairsRemover"),
+    "FuseFp16InitializerToFp32NodeTransformer",
+)
+_CONFIG = {
+    "session.disable_quant_qdq": "1",
+    "optimization.disable_specified_optimizers": ";".join(_DISABLED),
+    "optimization.constant_folding_max_output_size_in_bytes": str(1 << 20),
+}
+
+_T = TypeVar("_T")
+
+
+class Mended(NamedTuple):
+    model: onnx.ModelProto
+    notes: Sequence[str] = ()
+
+
+def mend_original(original: Sampler, shapes: Shapes, is_hurried: bool) -> Mended:
+    """With marks, so that the planner does not leave to ORT what ORT would get wrong.
+
+    A job that only plans `is_hurried`: it runs none but a small model, and needs no samples.
+    """
+    model, workspace, samples = original.model, original.workspace, list[Sample]()
+    if not is_hurried and not is_large(model):  # A large one is run once, when it is fused.
+        samples = original.samples
+    elif is_hurried and _is_small(model, shapes, workspace):
+        with suppress(InvalidInput):
+            samples = original.samples
+    if not samples:
+        return Mended(model)
+    trial = _Trial.in_fp32(model, samples, workspace) or _Trial(model, samples, workspace)
+    if not (fault := trial.fault(model)):
+        return Mended(model)
+    simple = workspace.serialize(normalise(model, workspace))
+    if not (found := _needed(simple, trial)):
+        return Mended(model)
+    nodes = list(protos.all_nodes(simple))
+    names = list(dict.fromkeys(f"{edge.reader} {nodes[edge.node].name!r}" for edge in found))
+    more = len(names) - _MOST_NAMES
+    note = (
+        f"ONNX Runtime's optimiser gets the original wrong at {', '.join(names[:_MOST_NAMES])}"
+        f"{f' and {more} more' * (more > 0)} ({fault}). The fused model keeps it from that rewrite,"
+        " and the original's launches and time are estimated without it"
+    )
+    return Mended(barriers.marked(simple, found), [note])
+
+
+def mend_fused(
+    original: onnx.ModelProto,
+    fused: onnx.ModelProto,
+    samples: Sequence[Sample],
+    workspace: Workspace,
+    device: Device,
+) -> Mended:
+    """With barriers, so that it is right at ORT's default level, with our library and without."""
+    notes, is_small = [], not is_large(fused)
+    # With the library, the optimiser sees only what lies between the calls.
+    domains = {node.domain == DOMAIN for graph in protos.all_graphs(fused) for node in graph.node}
+    trials = [_Trial(original, samples if is_small else samples[:1], workspace)]
+    trials += [_Trial(original, samples[:1], workspace, device)] * (is_small and len(domains) > 1)
+    for trial in trials:
+        if not (fault := trial.fault(fused)) or trial.fault(fused, optimised=False):
+            continue  # A fault that is there without the optimiser is for the other checks to name.
+        if not (found := _needed(fused, trial)):
+            raise Error(
+                "ONNX Runtime's optimiser gets this model wrong, and onnxweave found no way to keep"
+                f" it from that: {fault}. Run the original with ORT_DISABLE_ALL"
+            )
+        fused = with_barriers(barriers.marked(fused, found))
+        notes = [f"the fused model keeps ONNX Runtime's optimiser from a wrong rewrite ({fault})"]
+    return Mended(fused, notes)
+
+
+class _Trial:
+    """Holds what ORT's optimiser makes of a model against the samples' results."""
+
+    def __init__(
+        self,
+        original: onnx.ModelProto,
+        samples: Sequence[Sample],
+        workspace: Workspace,
+        device: Device | None = None,
+        as_run: Callable[[onnx.ModelProto], onnx.ModelProto] = lambda model: model,
+    ) -> None:
+        self._samples, self._workspace, self._device = samples, workspace, device
+        self._reference = Reference(original, workspace, trusts_optimiser=False)
+        self._names, self._as_run = [value.name for value in original.graph.output], as_run
+
+    @classmethod
+    def in_fp32(
+        cls, model: onnx.ModelProto, samples: Sequence[Sample], workspace: Workspace
+    ) -> _Trial | None:
+        """The CPU provider spares fp16 nodes most of the rewrites that they get on a GPU."""
+
+        def wide(narrow: onnx.ModelProto) -> onnx.ModelProto:
+            substitute(narrow := protos.copy(narrow))
+            return widened(narrow, workspace, [_HALF])
+
+        if uses_types(model, [_HALF]):
+            with suppress(RunFailed):
+                runner, found = Runner(copy := wide(model), workspace), []
+                for sample in samples:
+                    feeds = _widened(sample.feeds)
+                    found.append(Sample(sample.kind, feeds, runner.run(feeds), copy))
+                return cls(copy, found, workspace, as_run=wide)
+        return None
+
+    def fault(self, model: onnx.ModelProto, optimised: bool = True) -> str:
+        model = self._as_run(model)
+        runner = Runner(model, self._workspace, self._device, optimised, config=_CONFIG)
+        try:
+            results = [runner.run(sample.feeds) for sample in self._samples]
+        except RunFailed as error:
+            return str(error)
+        runner.close()
+        verdicts = (
+            self._reference.judge(self._names, s.feeds, s.results, actual, may_be_chaotic=True)
+            for s, actual in zip(self._samples, results, strict=True)
+        )
+        return next((verdict.problem for verdict in verdicts if verdict.problem), "")
+
+
+def _is_small(model: onnx.ModelProto, shapes: Shapes, workspace: Workspace) -> bool:
+    if weight_bytes(model) > _SMALL or any(n.op_type == "Loop" for n in protos.all_nodes(model)):
+        return False
+    facts = Facts.of(normalise(model, workspace).graph, shapes)
+    return sum(facts.at_typical(kind.count) for kind in facts.types.values()) <= _SMALL
+
+
+def _widened(feeds: Feeds) -> Feeds:
+    def wide(value: Any) -> Any:
+        return value.astype(np.float32) if getattr(value, "dtype", None) == np.float16 else value
+
+    return {name: wide(value) for name, value in feeds.items()}
+
+
+def _needed(model: onnx.ModelProto, trial: _Trial) -> list[Edge]:
+    """Empty if no barriers help. First between which operators they must stand, then where."""
+    edges, trials = barriers.edges(model), itertools.count()
+
+    def is_right(chosen: Sequence[Edge]) -> bool:
+        return next(trials) < _MOST_TRIALS and not trial.fault(barriers.marked(model, chosen))
+
+    def of_kinds(kinds: Sequence[tuple[str, str]]) -> list[Edge]:
+        return [edge for edge in edges if edge[:2] in kinds]
+
+    if not is_right(edges):
+        return []
+    # The search prefers early ones, and a barrier behind an input would hide that input's shape.
+    kinds = sorted(dict.fromkeys(edge[:2] for edge in edges), key=lambda kind: not kind[0])
+    return _fewest(of_kinds(_fewest(kinds, lambda some: is_right(of_kinds(some)))), is_right)
+
+
+def _fewest(
+    items: list[_T], is_enough: Callable[[list[_T]], bool], given: Sequence[_T] = ()
+) -> list[_T]:
+    """Junker's QuickXplain. `given` is enough together with `items`, and not alone."""
+    if len(items) == 1:
+        return items
+    front, back = items[: len(items) // 2], items[len(items) // 2 :]
+    if is_enough([*given, *front]):
+        return _fewest(front, is_enough, given)
+    back = _fewest(back, is_enough, [*given, *front])
+    if is_enough([*given, *back]):
+        return back
+    return [*_fewest(front, is_enough, [*given, *back]), *back]
