@@ -28,6 +28,7 @@ from onnxweave.runtime.decode import has_tf32
 from onnxweave.runtime.format import DOMAIN
 from onnxweave.verification.coverage import Sample
 from onnxweave.verification.interface import check_interface, frozen_shapes
+from onnxweave.verification.optimiser_faults import check_optimised
 from onnxweave.verification.place import device, device_name, gpu_notes
 from onnxweave.verification.records import Verification
 from onnxweave.verification.runner import with_unrunnable_marked
@@ -61,6 +62,7 @@ def verify(
                 *reference.check_kernels(second, device(), always_tf32=chosen.tf32 and not both),
                 *(reference.check_tf32(second, device()) if both else ()),
                 *reference.check_fallback(second),
+                *check_optimised(second, reference, device()),
             ]
             notes = [*gpu_notes(), *reference.notes]
             if conversion:

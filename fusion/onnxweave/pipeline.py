@@ -146,11 +146,8 @@ def _verified(job: _Job) -> tuple[Result, onnx.ModelProto, list[Comparison]]:
     done, original = _settle(job), job.original
     with job.stage("verify"):
         fused = inject(done.prepared.proto, done.calls, done.plan.facts)
-        if original.samples:
-            fused, notes = mend_fused(
-                original.model, fused, original.samples, job.workspace, device()
-            )
-            original.notes += notes
+        fused, notes = mend_fused(fused, original, device())
+        original.notes += notes
         check_interface(original.model, fused)
         has_tf32 = any(call.plan.has_tf32 for call in done.calls)
         checks = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,14 +18,12 @@ from onnxweave.model.foreign import Extent, Result, Signature
 from onnxweave.model.normalise import normalise
 from onnxweave.model.workspace import Workspace
 from onnxweave.runtime.ort import ort
+from onnxweave.runtime.sessions import CPU_PROVIDER
 
 Adapter = Callable[[onnx.ModelProto], onnx.ModelProto]  # It may use up the model that it is given.
 
 _NO_KERNEL = "NOT_IMPLEMENTED"
-_NO_SCHEMA = re.compile(
-    "No Op registered for|is deprecated in domain|is not a registered function/op"
-    "|No opset import for domain"
-)
+_NO_SCHEMA = re.compile("No Op registered for|is deprecated in domain")
 _ANY_SIZE = 8
 _TYPE_NAMES = {f"tensor({kind.name.lower()})": kind for kind in ir.DataType}
 # The result of each has the type and the shape of its first input.
@@ -52,12 +51,12 @@ def with_foreign_marked(
     if foreign.foreign_nodes(model):
         return model
     workspace.hollow_weights(hollow := protos.copy(model))
-    error = _ask(as_run(hollow), workspace).error
-    if not (_NO_KERNEL in error or _NO_SCHEMA.search(error)):
+    if not _ask(as_run(hollow), workspace).error:
         return model
     simple = normalise(model, workspace)
     _Marker(simple, as_run, workspace).visit(simple.graph)
-    return workspace.serialize(simple)
+    marked = workspace.serialize(simple)
+    return marked if foreign.foreign_nodes(marked) else model
 
 
 def _ask(model: onnx.ModelProto, workspace: Workspace) -> _Answer:
@@ -71,7 +70,7 @@ def _ask(model: onnx.ModelProto, workspace: Workspace) -> _Answer:
         native = ort.capi.onnxruntime_pybind11_state
         session = native.InferenceSession(options, str(path), True, False)
         outputs = [(_TYPE_NAMES.get(value.type), value.shape) for value in session.outputs_meta]
-        session.initialize_session(["CPUExecutionProvider"], [{}], set())
+        session.initialize_session([CPU_PROVIDER], [{}], set())
     except Exception as error:  # ORT's errors share no narrower base.
         return _Answer(str(error), outputs)
     finally:
@@ -108,6 +107,7 @@ class _Marker:
         error, outputs = self._answers[key]
         is_typed = all(self._dtype(value) for value in node.inputs if value)
         is_lacked = bool(_NO_SCHEMA.search(error)) or (is_typed and _NO_KERNEL in error)
+        is_lacked |= bool(error) and not _is_known(node.domain, node.op_type)
         named = [value for value in node.outputs if value.name]
         if is_typed and not is_lacked:
             self._dtypes.update(zip(named, (dtype for dtype, _ in outputs), strict=False))
@@ -204,6 +204,14 @@ class _Marker:
             dims = source.shape or ()
             if axis < len(dims) and getattr(dims[axis], "value", None) == label:
                 yield symbol
+
+
+@functools.cache
+def _is_known(domain: str, op_type: str) -> bool:
+    """To ONNX or to the CPU provider. ORT's schemas of some plugins refuse what TensorRT takes."""
+    kernels = ort.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+    own = {(k.domain, k.op_name) for k in kernels if k.provider == CPU_PROVIDER}
+    return (domain, op_type) in own or (not domain and onnx.defs.has(op_type))
 
 
 def _is_scalar(value: ir.Value | None) -> bool:

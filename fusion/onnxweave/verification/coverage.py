@@ -87,7 +87,8 @@ class Sampler:
         """If the whole model has none, those of the part before its foreign nodes."""
         if self.samples or not (front := substitutes.front_of(self.model)).graph.output:
             return self.samples
-        return Sampler(front, self._inputs, self.workspace).samples
+        found = Sampler(front, self._inputs, self.workspace)._plain
+        return [] if isinstance(found, InvalidInput) else found
 
     @property
     def samples_at_every_size(self) -> list[Sample]:

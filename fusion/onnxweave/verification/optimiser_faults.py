@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,18 +14,21 @@ import onnx
 from onnxweave.analysis.case import Shapes
 from onnxweave.analysis.facts import Facts
 from onnxweave.errors import Error, InvalidInput
+from onnxweave.forecast.lacking import Adapter
 from onnxweave.model import barriers, protos
 from onnxweave.model.barriers import Edge, with_barriers
 from onnxweave.model.normalise import normalise
 from onnxweave.model.precision import uses_types, widened
 from onnxweave.model.workspace import Workspace, weight_bytes
 from onnxweave.runtime.format import DOMAIN
+from onnxweave.verification.compare import Verdict
 from onnxweave.verification.coverage import Sample, Sampler
 from onnxweave.verification.pieces import is_large
+from onnxweave.verification.records import Comparison
 from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner
 from onnxweave.verification.samples import Feeds
-from onnxweave.verification.substitutes import substitute
+from onnxweave.verification.substitutes import front_of, substitute
 
 _HALF = onnx.TensorProto.FLOAT16
 _MOST_TRIALS = 96  # After that, every barrier that might be needed stays.
@@ -56,13 +60,14 @@ def mend_original(original: Sampler, shapes: Shapes, is_hurried: bool) -> Mended
     """
     model, workspace, samples = original.model, original.workspace, list[Sample]()
     if not is_hurried and not is_large(model):  # A large one is run once, when it is fused.
-        samples = original.samples
+        samples = original.samples_for_groups
     elif is_hurried and _is_small(model, shapes, workspace):
         with suppress(InvalidInput):
-            samples = original.samples
+            samples = original.samples_for_groups
     if not samples:
         return Mended(model)
-    trial = _Trial.in_fp32(model, samples, workspace) or _Trial(model, samples, workspace)
+    part = _unchanged if original.samples else front_of
+    trial = _Trial.in_fp32(samples, workspace, part) or _Trial(samples, workspace, as_run=part)
     if not (fault := trial.fault(model)):
         return Mended(model)
     simple = workspace.serialize(normalise(model, workspace))
@@ -79,22 +84,12 @@ def mend_original(original: Sampler, shapes: Shapes, is_hurried: bool) -> Mended
     return Mended(barriers.marked(simple, found), [note])
 
 
-def mend_fused(
-    original: onnx.ModelProto,
-    fused: onnx.ModelProto,
-    samples: Sequence[Sample],
-    workspace: Workspace,
-    device: Device,
-) -> Mended:
+def mend_fused(fused: onnx.ModelProto, original: Sampler, device: Device) -> Mended:
     """With barriers, so that it is right at ORT's default level, with our library and without."""
-    notes, is_small = [], not is_large(fused)
-    # With the library, the optimiser sees only what lies between the calls.
-    domains = {node.domain == DOMAIN for graph in protos.all_graphs(fused) for node in graph.node}
-    trials = [_Trial(original, samples if is_small else samples[:1], workspace)]
-    trials += [_Trial(original, samples[:1], workspace, device)] * (is_small and len(domains) > 1)
-    for trial in trials:
-        if not (fault := trial.fault(fused)) or trial.fault(fused, optimised=False):
-            continue  # A fault that is there without the optimiser is for the other checks to name.
+    notes = []
+    for trial in _trials(fused, original, device):
+        if not (fault := trial.own_fault(fused)):
+            continue
         if not (found := _needed(fused, trial)):
             raise Error(
                 "ONNX Runtime's optimiser gets this model wrong, and onnxweave found no way to keep"
@@ -105,39 +100,74 @@ def mend_fused(
     return Mended(fused, notes)
 
 
+def check_optimised(
+    fused: onnx.ModelProto, original: Sampler, device: Device
+) -> Iterator[Comparison]:
+    """Only the checks that fail, and that would pass without ORT's optimiser."""
+    for trial in _trials(fused, original, device):
+        if fault := trial.own_fault(fused):
+            yield trial.record(f"at ONNX Runtime's default level of optimisation, {fault}")
+
+
+def _trials(fused: onnx.ModelProto, original: Sampler, device: Device) -> Iterator[_Trial]:
+    samples, is_small = original.samples, not is_large(fused)
+    if samples:
+        yield _Trial(samples if is_small else samples[:1], original.workspace)
+    # With the library, the optimiser sees only what lies between the calls.
+    are_calls = {n.domain == DOMAIN for graph in protos.all_graphs(fused) for n in graph.node}
+    if samples and is_small and len(are_calls) > 1:
+        yield _Trial(samples[:1], original.workspace, device)
+
+
+def _unchanged(model: onnx.ModelProto) -> onnx.ModelProto:
+    return model
+
+
 class _Trial:
     """Holds what ORT's optimiser makes of a model against the samples' results."""
 
     def __init__(
         self,
-        original: onnx.ModelProto,
         samples: Sequence[Sample],
         workspace: Workspace,
         device: Device | None = None,
-        as_run: Callable[[onnx.ModelProto], onnx.ModelProto] = lambda model: model,
+        as_run: Adapter = _unchanged,
     ) -> None:
+        original = samples[0].model
         self._samples, self._workspace, self._device = samples, workspace, device
         self._reference = Reference(original, workspace, trusts_optimiser=False)
         self._names, self._as_run = [value.name for value in original.graph.output], as_run
 
     @classmethod
     def in_fp32(
-        cls, model: onnx.ModelProto, samples: Sequence[Sample], workspace: Workspace
+        cls, samples: Sequence[Sample], workspace: Workspace, part: Adapter
     ) -> _Trial | None:
         """The CPU provider spares fp16 nodes most of the rewrites that they get on a GPU."""
 
         def wide(narrow: onnx.ModelProto) -> onnx.ModelProto:
-            substitute(narrow := protos.copy(narrow))
+            substitute(narrow := protos.copy(part(narrow)))
             return widened(narrow, workspace, [_HALF])
 
-        if uses_types(model, [_HALF]):
+        if uses_types(model := samples[0].model, [_HALF]):
             with suppress(RunFailed):
                 runner, found = Runner(copy := wide(model), workspace), []
                 for sample in samples:
                     feeds = _widened(sample.feeds)
                     found.append(Sample(sample.kind, feeds, runner.run(feeds), copy))
-                return cls(copy, found, workspace, as_run=wide)
+                return cls(found, workspace, as_run=wide)
         return None
+
+    def own_fault(self, model: onnx.ModelProto) -> str:
+        """One that is there without the optimiser too is for the other checks to name."""
+        fault = self.fault(model)
+        return "" if fault and self.fault(model, optimised=False) else fault
+
+    def record(self, problem: str) -> Comparison:
+        subject, sample = "model" if self._device else "fallback", self._samples[0]
+        verdict = Verdict(math.inf, problem=problem)
+        return self._reference.record(
+            subject, self._device or "cpu", sample.kind, sample.feeds, verdict
+        )
 
     def fault(self, model: onnx.ModelProto, optimised: bool = True) -> str:
         model = self._as_run(model)
