@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +22,11 @@ from onnxweave.runtime.sessions import CPU_PROVIDER
 Adapter = Callable[[onnx.ModelProto], onnx.ModelProto]  # It may use up the model that it is given.
 
 _NO_KERNEL = "NOT_IMPLEMENTED"
-_NO_SCHEMA = re.compile("No Op registered for|is deprecated in domain")
+_NO_SCHEMA = re.compile(
+    "No Op registered for|is deprecated in domain|is not a registered function/op"
+    "|No opset import for domain"
+)
+_AGAINST_SCHEMA = "invalid model. In Node"  # ORT has some of plugins, stricter than TensorRT is.
 _ANY_SIZE = 8
 _TYPE_NAMES = {f"tensor({kind.name.lower()})": kind for kind in ir.DataType}
 # The result of each has the type and the shape of its first input.
@@ -107,7 +110,7 @@ class _Marker:
         error, outputs = self._answers[key]
         is_typed = all(self._dtype(value) for value in node.inputs if value)
         is_lacked = bool(_NO_SCHEMA.search(error)) or (is_typed and _NO_KERNEL in error)
-        is_lacked |= bool(error) and not _is_known(node.domain, node.op_type)
+        is_lacked |= _AGAINST_SCHEMA in error and not (node.domain or onnx.defs.has(node.op_type))
         named = [value for value in node.outputs if value.name]
         if is_typed and not is_lacked:
             self._dtypes.update(zip(named, (dtype for dtype, _ in outputs), strict=False))
@@ -138,7 +141,7 @@ class _Marker:
         for name, value in zip(inputs, node.inputs, strict=True):
             if value:
                 kind, dtype = self._facts.types.get(value), self._dtype(value) or ir.DataType.FLOAT
-                shape = kind and [size if isinstance(size, int) else None for size in kind.shape]
+                shape = [n if isinstance(n, int) else None for n in kind.shape] if kind else None
                 model.graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
         model.graph.output.extend(map(helper.make_empty_tensor_value_info, filter(None, outputs)))
         return model
@@ -206,16 +209,8 @@ class _Marker:
                 yield symbol
 
 
-@functools.cache
-def _is_known(domain: str, op_type: str) -> bool:
-    """To ONNX or to the CPU provider. ORT's schemas of some plugins refuse what TensorRT takes."""
-    kernels = ort.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
-    own = {(k.domain, k.op_name) for k in kernels if k.provider == CPU_PROVIDER}
-    return (domain, op_type) in own or (not domain and onnx.defs.has(op_type))
-
-
 def _is_scalar(value: ir.Value | None) -> bool:
-    tensor = value and ir.convenience.get_const_tensor(value)
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return tensor is not None and not len(tensor.shape)
 
 
