@@ -26,10 +26,12 @@ from onnxweave.measure.tuner import Tuner
 from onnxweave.model.barriers import with_barriers
 from onnxweave.model.folder import ModelFolder, check_outputs, fused_folder
 from onnxweave.model.foreign import unmarked
-from onnxweave.model.input_shapes import Inputs, resolve_inputs
+from onnxweave.model.choose_inputs import resolve_inputs
+from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.save import FilePath, save
+from onnxweave.model.value_limits import can_run, check_sizes
 from onnxweave.model.workspace import Workspace, temporary_workspace, weight_bytes
 from onnxweave.options import Options
 from onnxweave.passes.run import SIMPLIFY, Prepared, run_passes
@@ -250,9 +252,9 @@ def _job(
         dump, model = Dump(options.dump), normalise(proto, workspace)
         dump.graph("load", model.graph)
         inputs = resolve_inputs(model.graph, options)
-        inputs.check_verifiable()
         before = given = Forecast(workspace.serialize(model), inputs.shapes, workspace)
         verified, notes = affordable(inputs, before, options.targets[0], weight_bytes(proto))
+        check_sizes(model.graph, verified.cases, runs=bool(measurer or options.precision))
     conversion = None
     if options.precision:
         with stage("convert"):
@@ -265,7 +267,7 @@ def _job(
     original = Original(proto, verified, workspace)
     with stage("prepare"):
         marked, faults = mend_original(original, inputs.shapes, is_hurried=measurer is None)
-        if faults:
+        if faults or original.has_foreign:  # The results of foreign nodes may now have types.
             before = Forecast(marked, inputs.shapes, workspace)
             given = given if conversion and conversion.converted else before
     original.notes += [*notes, *faults]
@@ -278,7 +280,8 @@ def _job(
 def _unproven_passes(prepared: Prepared, original: Original) -> Rejections:
     """The last intricate pass goes, until the rest can be shown to match."""
     tried = [r for r in prepared.rewrites if r.kept and r.source.is_intricate]
-    if not tried or original.matches(prepared.proto):
+    shapes = prepared.facts.typical.shapes
+    if not tried or (can_run(prepared.graph, shapes) and original.matches(prepared.proto)):
         return Rejections()
     reason = f"{tried[-1].detail}: the result could not be shown to match the original"
     return Rejections(passes={tried[-1].source.name: reason})

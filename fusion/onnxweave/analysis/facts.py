@@ -17,11 +17,12 @@ import onnx_ir as ir
 
 from onnxweave import sizes
 from onnxweave.analysis import bodies, contrib_shapes, host_values, opaque_shapes
-from onnxweave.analysis.case import Case, Shapes
+from onnxweave.analysis.case import UNKNOWN_SIZE, Case, Shapes
 from onnxweave.analysis.constants import LARGEST_FOLDED, evaluate_constant, is_foldable
 from onnxweave.analysis.dependences import has_body, is_foreign, operator_name, subgraphs
 from onnxweave.analysis.host_values import Array
 from onnxweave.analysis.placement import LARGEST_HOST_CONSTANT, stays_on_host
+from onnxweave.analysis.ranks import implied_rank
 from onnxweave.analysis.weights import read_tensor
 from onnxweave.errors import Unsupported
 from onnxweave.kernels import dtypes
@@ -30,8 +31,6 @@ from onnxweave.kernels.operators import FIRST_OPSET, OPERATORS, PRODUCTS
 from onnxweave.kernels.operators.base import Operand, Operator
 from onnxweave.sizes import Expr, Size
 
-# The typical value of a size that depends on the data, which only the cost model uses.
-_UNKNOWN_SIZE = 64
 _LONGEST_SETTING = 1024
 _INT32 = ir.DataType.INT32
 
@@ -52,21 +51,39 @@ class Facts:
         self.origins: dict[Expr, tuple[ir.Value, int]] = {}  # The axis that each symbol is.
         self._contents: dict[ir.Value, Array] = {}
         self._guesses: dict[ir.Value, tuple[_Guess, dict[Expr, int]]] = {}  # With the axes.
+        self._labels: dict[object, tuple[ir.Value, int]] = {  # They only help to guess.
+            dim.value: (value, axis)
+            for value in graph.inputs
+            for axis, dim in enumerate(value.shape or ())
+            if isinstance(dim, ir.SymbolicDim) and dim.value
+        }
+        self._numbers: dict[Expr, int] = {}
         for value in graph.inputs:
-            if isinstance(value.type, ir.TensorType) and value.shape is not None:
-                shape = [d if isinstance(d, int) and d >= 0 else None for d in value.shape]
-                self._define(value, value.type.dtype, shape, functools.partial(_given, value))
+            if isinstance(value.type, ir.TensorType) and (dims := _dimensions(value)) is not None:
+                self._define(value, value.type.dtype, dims, functools.partial(_given, value))
         self._add_weights(graph)
 
     @classmethod
-    def of(cls, graph: ir.Graph, typical_shapes: Shapes) -> Facts:
+    def of(
+        cls,
+        graph: ir.Graph,
+        typical_shapes: Shapes,
+        numbers: Mapping[ir.Value, Sequence[Expr]] | None = None,
+    ) -> Facts:
+        """`numbers` are symbols for the elements of some small inputs, to be treated as sizes."""
         facts = Facts(graph, typical_shapes)
+        for value, items in (numbers or {}).items():
+            facts._numbers |= dict.fromkeys(items, 1)
+            facts.on_host.add(value)
+            shape = typical_shapes[str(value.name)]
+            facts._set_sizes(value, host_values.size_array(items).reshape(shape))
+        facts.typical.values |= facts._numbers
         facts._add_nodes(graph)
         return facts
 
-    def case(self, shapes: Shapes) -> Case:
+    def case(self, shapes: Shapes, unknown: int = UNKNOWN_SIZE) -> Case:
         """The sizes of all values, when the model's inputs have these shapes."""
-        case = Case(shapes)
+        case = Case(shapes, unknown=unknown)
         for value in self._guesses:
             self._guess_sizes(value, case)
         return case
@@ -265,7 +282,10 @@ class Facts:
         shape, rank = guess(case), len(self.types[value].shape)
         for symbol, axis in axes.items():
             size = shape[axis] if shape is not None and len(shape) == rank else None
-            case.values[symbol] = size if isinstance(size, int) and size >= 0 else _UNKNOWN_SIZE
+            if isinstance(size, ir.SymbolicDim) and size.value in self._labels:
+                source, place = self._labels[size.value]
+                size = dict(enumerate(_given(source, case) or ())).get(place)
+            case.values[symbol] = size if isinstance(size, int) and size >= 0 else case.unknown
 
     def _is_small_constant(self, value: ir.Value) -> bool:
         contents = self._small_constant(value)
@@ -310,6 +330,12 @@ class Facts:
         inputs = [self.contents(value) for value in node.inputs]
         results = evaluate_constant(node, self.opsets, inputs, kinds)
         self._contents.update(zip(node.outputs, results, strict=False))
+
+
+def _dimensions(value: ir.Value) -> list[int | None] | None:
+    if value.shape is None:
+        return None if (rank := implied_rank(value)) is None else [None] * rank
+    return [dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape]
 
 
 def _given(value: ir.Value, case: Case) -> Sequence[int] | None:

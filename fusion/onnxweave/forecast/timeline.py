@@ -94,8 +94,6 @@ class Forecast:
         }
         self._working = [node for node in nodes if self._works(node)]
         self._weights = dict(self._find_weights())
-        opaque = (value for node in facts.obstacles for value in node.outputs)
-        self._declared = {value: value.shape for value in opaque if value.shape is not None}
         self._last: _Sized | None = None
 
     def under(self, provider: ProviderOptions) -> Forecast:
@@ -191,20 +189,8 @@ class Forecast:
     def _sized(self, shapes: Shapes) -> _Sized:
         fixed = {name: tuple(shape) for name, shape in shapes.items()}
         if self._last is None or self._last.shapes != fixed:
-            self._declare_sizes(fixed)
             self._last = _Sized(fixed, self._facts.case(fixed), {}, {})
         return self._last
-
-    def _declare_sizes(self, shapes: Shapes) -> None:
-        """Where nothing else tells a size, the facts take the one that the model declares."""
-        labels: dict[object, int] = {
-            dim: size
-            for value in self._graph.inputs
-            for dim, size in zip(value.shape or (), shapes.get(str(value.name), ()), strict=False)
-            if isinstance(dim, ir.SymbolicDim) and dim.value
-        }
-        for value, shape in self._declared.items():
-            value.shape = ir.Shape(labels.get(dim, dim) for dim in shape)
 
     def _operation(self, node: ir.Node, sized: _Sized) -> Operation:
         if (number := self._numbers[node]) not in sized.operations:
