@@ -24,7 +24,7 @@ from onnxweave.measure.measurements import Measurements
 from onnxweave.measure.measurer import Measurer
 from onnxweave.measure.programs import Program, ProgramWriter
 from onnxweave.measure.unfused import site_of_one, write_call, write_view
-from onnxweave.model.input_shapes import resolve_inputs
+from onnxweave.model.choose_inputs import resolve_inputs
 from onnxweave.model.normalise import normalise
 from onnxweave.model.workspace import temporary_workspace
 from onnxweave.passes.run import run_passes

@@ -15,10 +15,11 @@ from onnxweave.errors import Unsupported
 from onnxweave.measure.bench import Bench
 from onnxweave.measure.measurer import Measurer
 from onnxweave.model import protos
-from onnxweave.model.input_shapes import Inputs, resolve_inputs
+from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.save import FilePath
+from onnxweave.model.value_limits import check_sizes
 from onnxweave.model.workspace import Workspace, temporary_workspace
 from onnxweave.options import Options
 from onnxweave.precision.convert import Conversion, convert
@@ -32,7 +33,8 @@ from onnxweave.verification.optimiser_faults import check_optimised
 from onnxweave.verification.place import device, device_name, gpu_notes
 from onnxweave.verification.records import Verification
 from onnxweave.verification.runner import with_unrunnable_marked
-from onnxweave.verification.substitutes import comparable, obstacle
+from onnxweave.verification.substitutes import comparable
+from onnxweave.verification.tryout import runnable_inputs
 from onnxweave.verification.whole import Original, summarise, without_groups
 
 
@@ -99,8 +101,9 @@ def _pair(
     check_interface(first, second)
     if frozen := frozen_shapes(second):
         options = replace(options, shapes={**frozen, **options.shapes}, static=True)
-    inputs = resolve_inputs(normalise(first, workspace).graph, options)
-    inputs.check_verifiable()
+    inputs = runnable_inputs(normalise(first, workspace), options, workspace)
+    for model in (first, second):
+        check_sizes(normalise(model, workspace).graph, inputs.cases)
     return first, second, inputs
 
 
@@ -124,4 +127,4 @@ def _repeated(
 
 def _require(samples: Sequence[Sample], original: Original) -> None:
     if not samples:
-        raise Unsupported(f"the models cannot be compared: {obstacle(original.model)}")
+        raise Unsupported(f"the models cannot be compared: {original.obstacle}")

@@ -19,10 +19,11 @@ _LONGEST_US = 100_000  # No larger batch is tried once the original takes this l
 _LEAST_LOSS_US = 0.5  # At a size that is not typical. It is about a third of a launch.
 
 
-def slowing_parts(result: Result, inputs: Inputs) -> Rejections:
+def slowing_parts(result: Result) -> Rejections:
     """By the estimate, where neither the user nor a GPU has overruled it."""
     if result.options.matmul == "own" or result.options.strategy != "auto":
         return Rejections()
+    inputs = result.inputs
     sites = (site for call in result.calls for site in call.sites)
     is_measured = any(result.measurements.find(site.kind) for site in sites)
     for shapes in _cases(result, inputs):

@@ -26,7 +26,6 @@ from onnxweave.measure.tuner import Tuner
 from onnxweave.model.barriers import with_barriers
 from onnxweave.model.folder import ModelFolder, check_outputs, fused_folder
 from onnxweave.model.foreign import unmarked
-from onnxweave.model.choose_inputs import resolve_inputs
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
@@ -50,6 +49,7 @@ from onnxweave.verification.interface import check_interface
 from onnxweave.verification.optimiser_faults import mend_fused, mend_original
 from onnxweave.verification.place import device, device_name, gpu_notes
 from onnxweave.verification.records import Comparison, failure
+from onnxweave.verification.tryout import runnable_inputs
 from onnxweave.verification.whole import Original, summarise
 
 _PLANNING = ("load", "convert", "prepare", "plan")
@@ -204,6 +204,7 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
         after = Forecast(inject(prepared.proto, calls, plan.facts), job.inputs.shapes, workspace)
         result = Result(
             options=job.options,
+            inputs=job.inputs,
             policy=policy,
             measurements=job.measurements,
             prepared=prepared,
@@ -216,7 +217,7 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
             checks=checks,
             notes=(*rejections.notes, *plan.notes),
         )
-        if SIMPLIFY not in rejections.passes and (found := slowing_parts(result, job.inputs)):
+        if SIMPLIFY not in rejections.passes and (found := slowing_parts(result)):
             return found
     if job.builds:
         result = replace(result, calls=(calls := _started_early(job, prepared, calls)))
@@ -251,7 +252,7 @@ def _job(
     with stage("load"):
         dump, model = Dump(options.dump), normalise(proto, workspace)
         dump.graph("load", model.graph)
-        inputs = resolve_inputs(model.graph, options)
+        inputs = runnable_inputs(model, options, workspace)
         before = given = Forecast(workspace.serialize(model), inputs.shapes, workspace)
         verified, notes = affordable(inputs, before, options.targets[0], weight_bytes(proto))
         check_sizes(model.graph, verified.cases, runs=bool(measurer or options.precision))

@@ -439,8 +439,10 @@ def evaluate(size: Size, values: Mapping[Expr, int]) -> int:
 class Evaluator:
     """The number that each size comes to, for given values of the atoms in it."""
 
-    def __init__(self, values: Mapping[Expr, int]) -> None:
-        self._values, self._known = values, dict[Atom, int]()
+    def __init__(
+        self, values: Mapping[Expr, int], operations: Mapping[str, Callable[..., int]] = OPERATIONS
+    ) -> None:
+        self._values, self._operations, self._known = values, operations, dict[Atom, int]()
 
     def __call__(self, size: Size) -> int:
         if isinstance(size, int):
@@ -453,8 +455,8 @@ class Evaluator:
                 self._known[atom] = self._values[whole]
             else:
                 arguments = list(map(self, atom.args))
-                is_promise = atom.op == "promised"
-                self._known[atom] = arguments[0] if is_promise else OPERATIONS[atom.op](*arguments)
+                operation = operator.pos if atom.op == "promised" else self._operations[atom.op]
+                self._known[atom] = operation(*arguments)
         return self._known[atom]
 
 

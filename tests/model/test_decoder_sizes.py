@@ -7,7 +7,7 @@ import pytest
 
 import onnxweave
 from models.decoders import FAMILIES, write_decoder
-from onnxweave.model.input_shapes import resolve_inputs
+from onnxweave.model.choose_inputs import resolve_inputs
 from onnxweave.verification.samples import other_samples, typical_samples
 from tests.helpers import EXAMPLE, normal, parse, save
 

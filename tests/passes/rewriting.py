@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx
 
 from onnxweave.forecast.timeline import Forecast
-from onnxweave.model.input_shapes import resolve_inputs
+from onnxweave.model.choose_inputs import resolve_inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.workspace import Workspace

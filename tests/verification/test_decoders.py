@@ -8,7 +8,7 @@ import onnxweave
 from models.decoders import FAMILIES, write_decoder
 from onnxweave.cost.gpus import target_named
 from onnxweave.forecast.timeline import Forecast
-from onnxweave.model.input_shapes import resolve_inputs
+from onnxweave.model.choose_inputs import resolve_inputs
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.workspace import temporary_workspace

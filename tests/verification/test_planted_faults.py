@@ -8,7 +8,7 @@ import pytest
 import onnxweave
 from benchmarks.faults.__main__ import outcomes, subjects
 from onnxweave.build import kernels as build
-from onnxweave.model.input_shapes import resolve_inputs
+from onnxweave.model.choose_inputs import resolve_inputs
 from onnxweave.model.workspace import Workspace
 from onnxweave.verification.compare import Verdict
 from onnxweave.verification.samples import other_samples, typical_samples

@@ -9,12 +9,17 @@ from onnxweave.sizes import Evaluator, Expr, Size
 
 Shapes = Mapping[str, Sequence[int]]  # By input name.
 
+# The typical value of a size that depends on the data, which only the cost model uses.
+UNKNOWN_SIZE = 64
+
 
 class Case:
     """`values` has a number for each symbol of the facts that made it."""
 
-    def __init__(self, shapes: Shapes, values: Mapping[Expr, int] | None = None) -> None:
-        self.shapes, self.values = shapes, dict(values or {})
+    def __init__(
+        self, shapes: Shapes, values: Mapping[Expr, int] | None = None, unknown: int = UNKNOWN_SIZE
+    ) -> None:
+        self.shapes, self.values, self.unknown = shapes, dict(values or {}), unknown
         self._evaluate = Evaluator(self.values)
 
     def size(self, size: Size) -> int:

@@ -19,6 +19,7 @@ from onnxweave import sizes
 from onnxweave.analysis import bodies, contrib_shapes, host_values, opaque_shapes
 from onnxweave.analysis.case import UNKNOWN_SIZE, Case, Shapes
 from onnxweave.analysis.constants import LARGEST_FOLDED, evaluate_constant, is_foldable
+from onnxweave.analysis.containers import Containers
 from onnxweave.analysis.dependences import has_body, is_foreign, operator_name, subgraphs
 from onnxweave.analysis.host_values import Array
 from onnxweave.analysis.placement import LARGEST_HOST_CONSTANT, stays_on_host
@@ -57,6 +58,7 @@ class Facts:
             for axis, dim in enumerate(value.shape or ())
             if isinstance(dim, ir.SymbolicDim) and dim.value
         }
+        self._containers = Containers(self.types)
         self._numbers: dict[Expr, int] = {}
         for value in graph.inputs:
             if isinstance(value.type, ir.TensorType) and (dims := _dimensions(value)) is not None:
@@ -83,7 +85,7 @@ class Facts:
 
     def case(self, shapes: Shapes, unknown: int = UNKNOWN_SIZE) -> Case:
         """The sizes of all values, when the model's inputs have these shapes."""
-        case = Case(shapes, unknown=unknown)
+        case = Case(shapes, self._numbers, unknown)
         for value in self._guesses:
             self._guess_sizes(value, case)
         return case
@@ -234,6 +236,8 @@ class Facts:
         found = [
             a or b for a, b in zip(bodies.joined_outputs(node, self.types), found, strict=True)
         ]
+        if taken_out := self._containers.add_node(node):
+            found = [taken_out]
         found = contrib_shapes.with_cache_length(node, found, kinds, self.length)
 
         def guess(place: int, case: Case) -> Sequence[object] | ir.Shape | None:

@@ -7,14 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-import onnx
-import onnx_ir as ir
-
 from onnxweave.cost.gpus import Target
 from onnxweave.forecast.provider import ProviderOptions
 from onnxweave.forecast.timeline import Forecast, Step
-from onnxweave.model import protos
-from onnxweave.model.input_shapes import Shapes, resolve_inputs
+from onnxweave.model.choose_inputs import resolve_inputs
+from onnxweave.model.input_shapes import Shapes
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.workspace import Workspace, temporary_workspace
@@ -87,20 +84,8 @@ def forecast_of(
 ) -> tuple[Forecast, Sequence[Shapes]]:
     """With the typical sizes."""
     proto = load(model, workspace, hollow=True).proto
-    sizes = resolve_inputs(_with_tensors_only(proto, workspace), options).cases
+    sizes = resolve_inputs(normalise(proto, workspace).graph, options).cases
     return Forecast(proto, sizes[0], workspace), sizes
-
-
-def _with_tensors_only(model: onnx.ModelProto, workspace: Workspace) -> ir.Graph:
-    """Other inputs have no size to choose, and onnx-ir cannot read the type of a map."""
-    for part in protos.all_graphs(model := protos.copy(model)):
-        for described in (*part.input, *part.output, *part.value_info):
-            if not described.type.HasField("tensor_type"):
-                described.ClearField("type")
-    graph = normalise(model, workspace).graph
-    for value in [value for value in graph.inputs if not isinstance(value.type, ir.TensorType)]:
-        graph.inputs.remove(value)
-    return graph
 
 
 def _case(forecast: Forecast, shapes: Shapes, target: Target) -> Case:

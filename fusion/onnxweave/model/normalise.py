@@ -8,11 +8,11 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from onnxweave.analysis.dependences import all_nodes, values_read
 from onnxweave.errors import InvalidInput
 from onnxweave.model import protos
+from onnxweave.model.functions import inline_functions
 from onnxweave.model.workspace import Workspace
 from onnxweave.runtime.format import DOMAIN
 
@@ -68,14 +68,11 @@ def normalise(proto: onnx.ModelProto, workspace: Workspace) -> ir.Model:
                 graph.input, (value for value in graph.input if value.name not in weights)
             )
     try:
+        if proto.functions:
+            _inline(proto)
         model = workspace.deserialize(proto)
         _check_sources(model.graph)
         model.graph.sort()
-        if model.functions:
-            own = {key: f for key, f in model.functions.items() if f.domain != DOMAIN}
-            common.InlinePass()(model)
-            model.functions.clear()
-            model.functions.update(own)
     except (ValueError, KeyError, TypeError, RuntimeError, RecursionError) as error:
         while error.__cause__ is not None:
             error = error.__cause__  # type: ignore[assignment]
@@ -87,7 +84,7 @@ def normalise(proto: onnx.ModelProto, workspace: Workspace) -> ir.Model:
 
 def freeze_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
     for value in model.graph.inputs:
-        if value.name in shapes:
+        if value.name in shapes and isinstance(value.type, ir.TensorType):
             value.shape = ir.Shape(shapes[str(value.name)])
 
 
@@ -101,6 +98,14 @@ def _unify_opsets(proto: onnx.ModelProto) -> None:
     versions = {opset.domain: opset.version for opset in proto.opset_import}
     for opset in of_functions:
         opset.version = versions.setdefault(opset.domain, opset.version)
+
+
+def _inline(proto: onnx.ModelProto) -> None:
+    graphs = list(protos.graphs_in(proto.graph))
+    values = Names(name for graph in graphs for name in protos.names_defined(graph))
+    nodes = Names(node.name for graph in graphs for node in graph.node)
+    inline_functions(proto, values.fresh, nodes.fresh)
+    protos.assign(proto.functions, (f for f in proto.functions if f.domain != DOMAIN))
 
 
 def _check_sources(graph: ir.Graph) -> None:

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnxweave.analysis.dependences import operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.errors import InvalidInput, Unsupported
-from onnxweave.model.input_shapes import Inputs, Shapes, resolve_inputs
+from onnxweave.model.input_shapes import Inputs, Shapes
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.save import FilePath, save
@@ -36,7 +36,7 @@ from onnxweave.verification.coverage import Sampler
 from onnxweave.verification.records import Comparison
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import TYPICAL, Feeds
-from onnxweave.verification.substitutes import obstacle
+from onnxweave.verification.tryout import runnable_inputs
 from onnxweave.wording import counted
 
 # The search for lossy nodes runs the model as often as fits this many bytes of weights.
@@ -101,10 +101,8 @@ def convert(
 ) -> Conversion:
     """`known` repeats an earlier conversion, whatever these samples show."""
     sampler = Sampler(original, inputs, workspace)
-    if sampler.has_foreign:
-        raise Unsupported(
-            f"--precision fp16 must run the model on samples, but {obstacle(sampler.model)}"
-        )
+    if sampler.has_foreign or inputs.unfed:
+        raise Unsupported(f"--precision fp16 must run the model on samples, but {sampler.obstacle}")
     samples = [sample.feeds for sample in sampler.samples_at_every_size]
     masked = [] if known else _with_uniform_masks(sampler, samples[0])
     del sampler
@@ -174,10 +172,8 @@ def convert_file(source: FilePath, target: FilePath, **options: Any) -> Conversi
     """Writes the converted model, with nothing fused."""
     with temporary_workspace() as workspace:
         loaded = load(Path(source), workspace)
-        graph = normalise(loaded.proto, workspace).graph
-        done = convert(
-            loaded.proto, resolve_inputs(graph, Options.from_keywords(options)), workspace
-        )
+        model, chosen = normalise(loaded.proto, workspace), Options.from_keywords(options)
+        done = convert(loaded.proto, runnable_inputs(model, chosen, workspace), workspace)
         needed = [Path(source), *loaded.data_files]
         save(done.model, workspace, Path(target), needed, external=bool(loaded.data_files))
     return done

@@ -19,6 +19,7 @@ from onnxweave.cuda.nvrtc import nvrtc_version
 from onnxweave.measure.measurer import ModelTiming
 from onnxweave.passes.run import SIMPLIFY
 from onnxweave.planner.policy import REJECTED
+from onnxweave.report.choices import choices
 from onnxweave.report.latency import latency_report
 from onnxweave.report.precision import precision_report
 from onnxweave.report.products import matmul_report
@@ -78,6 +79,7 @@ def compose(
         model=model.name,
         summary=_KEPT.format(timing.rival) if timing.keeps_original else _summary(result),
         shapes=latency["shapes"],
+        chosen=choices(result.inputs),
         arch=list(options.architectures),
         preemptible=bool(options.preemptible),
         latency=latency,

@@ -16,6 +16,7 @@ from onnxweave.forecast.step import microseconds, with_main_nodes
 from onnxweave.forecast.timeline import Forecast, Step
 from onnxweave.kernels.operators import PRODUCTS
 from onnxweave.measure.measurements import Measurements
+from onnxweave.model.input_shapes import Inputs
 from onnxweave.options import Options
 from onnxweave.passes.run import SIMPLIFY, Prepared
 from onnxweave.planner.plan import Plan
@@ -37,6 +38,7 @@ class Saving:
 @dataclass(frozen=True)
 class Result:
     options: Options
+    inputs: Inputs
     policy: Policy
     measurements: Measurements
     prepared: Prepared

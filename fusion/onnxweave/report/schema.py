@@ -148,11 +148,20 @@ class Tuning(TypedDict):
     kernels: list[Measured]
 
 
+class Choice(TypedDict):
+    """A size or a value that no option gave, and that is not the default one."""
+
+    name: str  # Of a dimension; or else of an input, with `[axis]` if it is a size.
+    value: int | float | list[int | float]
+    reason: str
+
+
 class Report(TypedDict):
     version: int
     model: str
     summary: str
     shapes: dict[str, list[int]]
+    chosen: list[Choice]
     arch: list[str]
     preemptible: bool
     latency: Latency

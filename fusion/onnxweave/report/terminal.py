@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from rich.table import Table
 
 from onnxweave.measure.bench import Bench
 from onnxweave.precision.records import Precision
-from onnxweave.report.schema import Latency, Report
+from onnxweave.report.schema import Choice, Latency, Report
 from onnxweave.verification.records import Verification
 from onnxweave.wording import counted, duration, shapes_text, tally
 
@@ -33,6 +34,7 @@ def printable(text: str) -> str:
 def print_report(report: Report, console: Console) -> None:
     console.print(printable(f"{report['model']}: {report['latency']['verdict']}"), style="bold")
     _print_latency(report["latency"], console)
+    _print_choices(report.get("chosen", ()), console)
     console.print(printable(report["summary"]))
     if precision := report.get("precision"):
         _print_precision(precision, console)
@@ -111,6 +113,17 @@ def _print_latency(latency: Latency, console: Console) -> None:
         for case in cases
     ]
     _print_table(console, ("Typical sizes", "GPU", "Before", "After", "Floor", ""), rows)
+
+
+def _print_choices(chosen: Sequence[Choice], console: Console) -> None:
+    shown = [
+        f"{item['name']}={textwrap.shorten(str(item['value']), 48, placeholder=' ...]')}"
+        f" ({item['reason']})"
+        for item in chosen[:_MOST_ROWS]
+    ]
+    if shown:
+        more = f", and {len(chosen) - len(shown)} more" * (len(chosen) > len(shown))
+        console.print(printable(f"Chosen to fit the model: {', '.join(shown)}{more}."))
 
 
 def _print_precision(precision: Precision, console: Console) -> None:

@@ -31,6 +31,7 @@ from onnxweave.verification.probes import with_branches
 from onnxweave.verification.runner import RunFailed, Runner, TooLong, with_unrunnable_marked
 from onnxweave.verification.samples import OTHER, TYPICAL, Feeds
 from onnxweave.verification.search import Search, described
+from onnxweave.verification.tryout import refusal
 from onnxweave.verification.variations import overridden
 from onnxweave.wording import shapes_text
 
@@ -78,6 +79,13 @@ class Sampler:
         return self._plain
 
     @property
+    def obstacle(self) -> str:
+        """Why there are no true samples."""
+        if unfed := self._inputs.unfed:
+            return f"no sample can be made for the type of input {unfed[0]!r}"
+        return substitutes.obstacle(self.model)
+
+    @property
     def true_samples(self) -> list[Sample]:
         """None if the model has foreign nodes: the results are then those of their substitutes."""
         return [] if self.has_foreign else self.samples
@@ -97,7 +105,8 @@ class Sampler:
     @functools.cached_property
     def coverage(self) -> Coverage:
         if not (samples := list(self.samples)):
-            return Coverage([], [substitutes.unchecked(self.model, has_run=False)], False)
+            unfed = self._inputs.unfed and f"the whole model was not run: {self.obstacle}"
+            return Coverage([], [unfed or substitutes.unchecked(self.model, has_run=False)], False)
         models = [self.model, *filter(None, [self._other])]
         search = Search(models, [s.feeds for s in samples], self.workspace, self._inputs.static)
         runner = Runner(self.model, self.workspace)
@@ -125,13 +134,15 @@ class Sampler:
 
     @functools.cached_property
     def _plain(self) -> list[Sample] | InvalidInput:
-        if not substitutes.can_substitute(self.model):
+        if self._inputs.unfed or not substitutes.can_substitute(self.model):
             return []
+        if self._inputs.refusal and not self.has_foreign:
+            return InvalidInput(self._inputs.refusal)
         self._fill_caches(runner := Runner(self.model, self.workspace))
         try:
-            samples = [self._first(runner, TYPICAL, generated.typical_samples(self._inputs))]
+            samples = [self._first(runner, TYPICAL, [generated.typical_sample(self._inputs)])]
         except RunFailed as error:
-            return [] if self.has_foreign else InvalidInput(_refusal(self._inputs, error))
+            return [] if self.has_foreign else InvalidInput(refusal(self._inputs, error))
         try:
             samples.append(self._first(runner, OTHER, generated.other_samples(self._inputs)))
         except RunFailed:
@@ -151,10 +162,10 @@ class Sampler:
 
     def _at_further_sizes(self) -> tuple[list[Sample], list[str]]:
         samples, refusals, runner = [], [], Runner(self.model, self.workspace)
-        for shapes in self._inputs.cases[1:]:
-            inputs = replace(self._inputs, cases=(shapes,), given={})
+        for fit in self._inputs.fits[1:]:
+            inputs, shapes = replace(self._inputs, fits=(fit,), given={}), fit.shapes
             try:
-                samples.append(self._first(runner, TYPICAL, generated.typical_samples(inputs)))
+                samples.append(self._first(runner, TYPICAL, [generated.typical_sample(inputs)]))
             except RunFailed as error:
                 refusals.append(f"the original does not run at {shapes_text(shapes)}: {error}")
         return samples, refusals
@@ -189,6 +200,9 @@ class Sampler:
         fixed += self._inputs.caches
         unchecked = search.vary(base, fixed)
         search.seek("sizes that reach a test", lambda: self._at_tested_sizes(search))
+        optional = {f.name for f in self._inputs.fed if isinstance(f.value.type, ir.OptionalType)}
+        if optional:
+            search.add("optional inputs left out", [{n: base[n] for n in base.keys() - optional}])
         defaults, left = {}, _MOST_OVERRIDDEN_BYTES
         for tensor in sorted(overridable(self.model), key=data_bytes):
             if (left := left - data_bytes(tensor)) >= 0 and tensor.data_type != tensor.STRING:
@@ -224,13 +238,6 @@ class Sampler:
                     yield Sample(kind, feeds, results, model, goal.path)
 
 
-def too_long(where: str, error: TooLong) -> str:
-    return (
-        f"a Loop did not end {where}: {error}. Give inputs that end it sooner with --inputs, or"
-        " smaller sizes with --dim or --shape. If it needs that long, set ONNXWEAVE_LOOP_SECONDS"
-    )
-
-
 def _partly_blind(model: onnx.ModelProto, samples: Sequence[Sample]) -> Iterator[str]:
     for number, output in enumerate(model.graph.output):
         columns: list[Any] = [
@@ -247,17 +254,4 @@ def _partly_blind(model: onnx.ModelProto, samples: Sequence[Sample]) -> Iterator
 def _is_always_empty(output: onnx.ValueInfoProto) -> bool:
     return any(
         d.HasField("dim_value") and not d.dim_value for d in output.type.tensor_type.shape.dim
-    )
-
-
-def _refusal(inputs: Inputs, error: RunFailed) -> str:
-    is_given = set(inputs.given) == set(inputs.shapes)
-    if isinstance(error, TooLong):
-        return too_long(f"on {'the given' if is_given else 'generated'} inputs", error)
-    if is_given:
-        return f"the model does not run on the given inputs: {error}"
-    shapes = ", ".join(f"{name} {list(shape)}" for name, shape in list(inputs.shapes.items())[:6])
-    return (
-        f"the model does not run on generated inputs ({shapes}). Give sizes that it accepts with"
-        f" --dim or --shape, or real inputs with --inputs. ONNX Runtime said: {error}"
     )

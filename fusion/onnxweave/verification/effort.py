@@ -25,16 +25,17 @@ def affordable(
         return microseconds(forecast.steps(shapes, target)) > longest
 
     longest = microseconds(forecast.steps(inputs.shapes, target)) + _MOST_US
-    cases, notes = [inputs.shapes], []
-    for shapes in inputs.cases[1:]:
+    fits, notes = [inputs.fits[0]], []
+    for fit in inputs.fits[1:]:
+        shapes = fit.shapes
         step = inputs.decoder.step_of(shapes) if inputs.decoder else Step(1, 1, 0)
         is_long = step.new > _SHORT_PROMPT
         if not (is_slow(shapes) or (is_long and step.new * weight_bytes > _MOST_TOKEN_BYTES)):
-            cases.append(shapes)
+            fits.append(fit)
             continue
         notes.append(f"the whole model is too slow to be run at {shapes_text(shapes)}")
         shorter = inputs.at_step(replace(step, new=_SHORT_PROMPT)) if is_long else None
         if shorter and not is_slow(shorter):
-            cases.append(shorter)
+            fits.append(replace(fit, shapes=shorter))
             notes[-1] = f"the whole model was run on {_SHORT_PROMPT} tokens in place of {step.new}"
-    return replace(inputs, cases=tuple(cases)), notes
+    return replace(inputs, fits=tuple(fits)), notes

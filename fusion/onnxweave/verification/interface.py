@@ -28,9 +28,10 @@ def check_interface(original: onnx.ModelProto, fused: onnx.ModelProto) -> None:
 
 
 def frozen_shapes(model: onnx.ModelProto) -> dict[str, list[int]]:
-    """The shapes of the inputs if all are fixed, as `--static` leaves them."""
-    shapes = {value.name: _shape(value) or [] for value in _fed_inputs(model)}
-    is_open = any(_shape(value) is None for value in _fed_inputs(model))
+    """The shapes of the tensor inputs if all are fixed, as `--static` leaves them."""
+    tensors = [value for value in _fed_inputs(model) if value.type.HasField("tensor_type")]
+    shapes = {value.name: _shape(value) or [] for value in tensors}
+    is_open = any(_shape(value) is None for value in tensors)
     return {} if is_open or any(-1 in shape for shape in shapes.values()) else shapes
 
 
@@ -58,12 +59,24 @@ def _is_within(shape: list[int] | None, taken: list[int]) -> bool:
     return all(size in (own, -1) for own, size in zip(shape, taken, strict=True))
 
 
+def _kind(kind: onnx.TypeProto) -> str:
+    """Without any shape."""
+    match field := kind.WhichOneof("value"):
+        case "tensor_type":
+            return ir.DataType(kind.tensor_type.elem_type).name.lower()
+        case "optional_type" | "sequence_type":
+            return f"{field.removesuffix('_type')} of {_kind(getattr(kind, field).elem_type)}"
+        case "map_type":
+            return f"map to {_kind(kind.map_type.value_type)}"
+    return str(field).removesuffix("_type")
+
+
 def _interface(model: onnx.ModelProto) -> dict[str, list[str]]:
     def typed(name: str, dtype: int) -> str:
         return f"{name}: {ir.DataType(dtype).name.lower()}"
 
     return {
-        "inputs": [typed(v.name, v.type.tensor_type.elem_type) for v in _fed_inputs(model)],
+        "inputs": [f"{value.name}: {_kind(value.type)}" for value in _fed_inputs(model)],
         "overridable inputs": sorted(typed(t.name, t.data_type) for t in overridable(model)),
         "outputs": [value.name for value in model.graph.output],
     }

@@ -16,6 +16,7 @@ from onnxweave.analysis.bodies import scanned_axes
 from onnxweave.analysis.weights import is_weight, map_weight
 from onnxweave.build.compiled import BuiltCall
 from onnxweave.model import protos
+from onnxweave.model.input_arrays import feeder
 from onnxweave.model.workspace import Workspace
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import Feeds
@@ -42,7 +43,7 @@ def real_inputs(
         *(name for owner in owners for name in owner.input if name),
         *(name for owner in owners for name in protos.names_read(owner) if name in local),
     ]
-    values = {**_computed(model, wanted, feeds, workspace), **feeds}
+    values = {**_computed(model, wanted, feeds, workspace), **feeder(model.graph)(feeds)}
     for call in here:
         yield call, [None if is_weight(v) else values[str(v.name)] for v in call.inputs]
     for owner in owners:

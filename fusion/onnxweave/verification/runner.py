@@ -26,6 +26,7 @@ from onnxweave.errors import Error, InvalidInput
 from onnxweave.forecast.lacking import with_foreign_marked
 from onnxweave.model import protos
 from onnxweave.model.barriers import with_barriers
+from onnxweave.model.input_arrays import feeder
 from onnxweave.model.precision import widened, widened_around_calls, widened_with_rounding
 from onnxweave.model.workspace import Workspace, weight_bytes
 from onnxweave.runtime.format import MAX_FUNCTIONS, function_count
@@ -80,6 +81,7 @@ class Runner:
         self.bfloat16_inputs = {
             v.name for v in model.graph.input if v.type.tensor_type.elem_type == _BFLOAT16
         }
+        self._feeder = feeder(model.graph)
         self._is_random = _seed(model := protos.copy(model))
         substitute(model)
         expand(model)
@@ -101,7 +103,7 @@ class Runner:
 
     def run(self, feeds: Feeds, seconds: float | None = None) -> list[Any]:
         with ort_failures(self._workspace, self._device):
-            results = _stoppable_run(self._opened(), self._rounded(feeds), seconds or self._limit)
+            results = _stoppable_run(self._opened(), self._as_fed(feeds), seconds or self._limit)
         return self._defined(results)
 
     @property
@@ -117,8 +119,8 @@ class Runner:
         """On stock ORT, in a process that has never loaded our library and may crash alone."""
         job = self._workspace.new_path(".pickle")
         with job.open("wb") as file:
-            rounded = [self._rounded(feeds) for feeds in samples]
-            pickle.dump((self._path, self._in_pieces, self._is_random, rounded), file, protocol=5)
+            fed = [self._as_fed(feeds) for feeds in samples]
+            pickle.dump((self._path, self._in_pieces, self._is_random, fed), file, protocol=5)
         release_freed_memory()
         command = [sys.executable, "-P", "-m", "onnxweave.verification.stock", str(job)]
         try:
@@ -149,11 +151,11 @@ class Runner:
             present.clear_unused(results[number], results[self._places[present.last_positions]])
         return results[: self._count]
 
-    def _rounded(self, feeds: Feeds) -> Feeds:
+    def _as_fed(self, feeds: Feeds) -> dict[str, Any]:
         narrow = ir.DataType.BFLOAT16.numpy()
         return {
             k: v.astype(narrow).astype(np.float32) if k in self.bfloat16_inputs else v
-            for k, v in feeds.items()
+            for k, v in self._feeder(feeds).items()
         }
 
 

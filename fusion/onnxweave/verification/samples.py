@@ -13,12 +13,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxweave.kernels.operators.embedding import TABLES
-from onnxweave.model.decoder import Content, Step
-from onnxweave.model.input_shapes import Inputs, Shapes, is_dynamic
+from onnxweave.model.decoder import Axis, Content, Step
+from onnxweave.model.fitting import Fit
+from onnxweave.model.input_arrays import Input
+from onnxweave.model.input_shapes import Inputs, Shapes
 from onnxweave.verification.caches import stretched
 
 Feeds = dict[str, NDArray[Any]]
-_Axis = tuple[str, int]
 
 TYPICAL, OTHER = PLAIN = "typical inputs", "other inputs"
 
@@ -30,21 +31,24 @@ _SHORT, _FIRST_PROMPT = 17, 48
 _LONGEST_RESIZED, _MOST_RESIZED = 4100, 1 << 20  # Attention grows as the square of a length.
 
 
-def typical_samples(inputs: Inputs) -> Iterator[Feeds]:
-    """Candidates, best first: a model may refuse values that it was not made for."""
-    yield {**_generate(inputs, inputs.shapes, seed=0), **inputs.given}
-    plain = {str(v.name): _ones(v, inputs.shapes[str(v.name)]) for v in inputs.values}
-    yield {**plain, **_of_step(inputs, inputs.shapes), **inputs.given}
+def typical_sample(inputs: Inputs) -> Feeds:
+    return {**_generate(inputs, inputs.fits[0], seed=0), **inputs.given}
 
 
 def other_samples(inputs: Inputs) -> Iterator[Feeds]:
-    """Candidates at other sizes, and last at the same size with other values."""
+    """Candidates at other sizes, then at the same size with other values, or just other floats."""
+    yield from _at_other_sizes(inputs)
+    yield (feeds := _generate(inputs, inputs.fits[0], seed=1))
+    kept = {n: a for n, a in typical_sample(inputs).items() if "float" not in a.dtype.name}
+    yield from [{**feeds, **kept}] * (0 < len(kept) < len(feeds))
+
+
+def _at_other_sizes(inputs: Inputs) -> Iterator[Feeds]:
     if inputs.decoder:
         typical = inputs.decoder.step_of(inputs.shapes)
         odd_new, odd_cached = (n and n * 3 // 5 | 1 for n in (typical.new, typical.cached))
         steps = [Step(typical.batch + more, odd_new, odd_cached, None) for more in (2, 0)]
         yield from _at_steps(inputs, [*steps, replace(typical, batch=typical.batch + 2)])
-        yield _resized(inputs, {})
         return
     lengths, batches = _lengths_and_batches(inputs)
     shortest = min(lengths.values(), default=0)
@@ -52,9 +56,19 @@ def other_samples(inputs: Inputs) -> Iterator[Feeds]:
         _cut(lengths, size) for size in (shortest * 3 // 5 | 1, shortest - shortest // 2)
     )
     changes = [{**batches, **odd}, odd, {**batches, **halved}, halved, batches]
-    for number, change in enumerate([*changes, {}]):
-        if number == len(changes) or (change and change not in changes[:number]):
-            yield _resized(inputs, change)
+    changes += [{p: size for p, size in change.items() if p[1] == 0} for change in changes[-1:]]
+    changes += [{p: 2 * size for p, size in lengths.items()}]
+    seen = [inputs.shapes]
+    for fit in map(inputs.near, filter(None, changes)):
+        if fit.is_met and fit.shapes not in seen and _is_moderate(fit.shapes, inputs):
+            seen.append(fit.shapes)
+            yield _generate(inputs, fit, seed=1)
+
+
+def _is_moderate(shapes: Shapes, inputs: Inputs) -> bool:
+    """A batch of 3 is no burden, but larger batches on many axes are."""
+    elements, typical = (sum(map(math.prod, each.values())) for each in (shapes, inputs.shapes))
+    return elements <= max(4 * typical, _MOST_RESIZED)
 
 
 def short_samples(inputs: Inputs) -> Iterator[Feeds]:
@@ -65,7 +79,8 @@ def short_samples(inputs: Inputs) -> Iterator[Feeds]:
         new, cached = min(typical.new, _SHORT), min(typical.cached, _SHORT)
         yield from _at_steps(inputs, [Step(2, new, cached, spare=2)])
     elif min(lengths.values(), default=0) > _SHORT:
-        yield _resized(inputs, {**batches, **_cut(lengths, _SHORT)})
+        fit = inputs.near({**batches, **_cut(lengths, _SHORT)})
+        yield from [_generate(inputs, fit, seed=1)] if _is_moderate(fit.shapes, inputs) else ()
 
 
 def short_prompts(inputs: Inputs) -> Iterator[Feeds]:
@@ -86,48 +101,38 @@ def sized_samples(inputs: Inputs, sizes: Iterable[int]) -> Iterator[Feeds]:
     alike = [[place for place in free if free[place] == size] for size in sorted({*free.values()})]
     alone = [[place] for place in free if [place] not in alike]
     for size, places in itertools.product(sizes, [*alike[::-1], *alone[:_SMALL]]):
-        shapes = _shapes(inputs, dict.fromkeys(places, size))
-        if sum(map(math.prod, shapes.values())) <= _MOST_RESIZED and size <= _LONGEST_RESIZED:
-            yield _generate(inputs, shapes, seed=1)
+        change = dict.fromkeys(places, size)
+        elements = sum(map(math.prod, inputs.changed(change).values()))
+        if elements <= _MOST_RESIZED and size <= _LONGEST_RESIZED:
+            fit = inputs.near(change, insists=True)
+            yield from [_generate(inputs, fit, seed=1)] * _is_moderate(fit.shapes, inputs)
 
 
 def _at_steps(inputs: Inputs, steps: Iterable[Step], seed: int = 1) -> Iterator[Feeds]:
-    return (_generate(inputs, shapes, seed) for shapes in map(inputs.at_step, steps) if shapes)
+    cases = filter(None, map(inputs.at_step, steps))
+    return (_generate(inputs, replace(inputs.fits[0], shapes=shapes), seed) for shapes in cases)
 
 
-def _free_axes(inputs: Inputs) -> dict[_Axis, int]:
-    return {
-        (str(value.name), axis): inputs.shapes[str(value.name)][axis]
-        for value in (() if inputs.static else inputs.values)
-        for axis, dim in enumerate(value.shape or ())
-        if is_dynamic(dim)
-    }
+def _free_axes(inputs: Inputs) -> dict[Axis, int]:
+    return {(fed.name, axis): inputs.shapes[fed.name][axis] for fed, axis in inputs.open_axes}
 
 
-def _lengths_and_batches(inputs: Inputs) -> tuple[dict[_Axis, int], dict[_Axis, int]]:
-    """The batches are made larger."""
+def _lengths_and_batches(inputs: Inputs) -> tuple[dict[Axis, int], dict[Axis, int]]:
+    """The batches are made larger. In a recurrent state, one is not the first axis."""
     free = _free_axes(inputs)
     lengths = {place: size for place, size in free.items() if size > _SMALL}
+    firsts = {size for place, size in free.items() if place[1] == 0}
     batches = {
-        p: size + 2 for p, size in free.items() if size <= _SMALL and (p[1] == 0 or not lengths)
+        place: size + 2
+        for place, size in free.items()
+        if size <= _SMALL and (size in firsts or size == 1 or not lengths)
     }
     return lengths, batches
 
 
-def _cut(lengths: Mapping[_Axis, int], shortest: int) -> dict[_Axis, int]:
+def _cut(lengths: Mapping[Axis, int], shortest: int) -> dict[Axis, int]:
     """Shortening every length alike keeps such relations as total = past + new."""
     return {place: size - min(lengths.values()) + shortest for place, size in lengths.items()}
-
-
-def _shapes(inputs: Inputs, change: Mapping[_Axis, int]) -> Shapes:
-    return {
-        name: tuple(change.get((name, axis), size) for axis, size in enumerate(shape))
-        for name, shape in inputs.shapes.items()
-    }
-
-
-def _resized(inputs: Inputs, change: Mapping[_Axis, int]) -> Feeds:
-    return _generate(inputs, _shapes(inputs, change), seed=1)
 
 
 def random_array(
@@ -142,13 +147,14 @@ def random_array(
     return np.asarray(rng.integers(low, high, shape), dtype.numpy())
 
 
-def _generate(inputs: Inputs, shapes: Shapes, seed: int) -> Feeds:
-    rng = np.random.default_rng(seed)
-    known = _of_step(inputs, shapes)
+def _generate(inputs: Inputs, fit: Fit, seed: int) -> Feeds:
+    rng, shapes = np.random.default_rng(seed), fit.shapes
+    known = {name: np.resize(array, shapes[name]) for name, array in inputs.found.items()}
+    known |= {**fit.values, **_of_step(inputs, shapes)}
     known |= {name: stretched(cache, shapes[name]) for name, cache in inputs.caches.items()}
     feeds = {
-        name: known[name] if name in known else _values_for(value, shapes, rng)
-        for name, value in ((str(value.name), value) for value in inputs.values)
+        fed.name: known[fed.name] if fed.name in known else _values_for(fed, shapes, rng)
+        for fed in inputs.fed
     }
     for (name, _), role in inputs.decoder.roles.items() if inputs.caches and inputs.decoder else ():
         if role == "total" and "mask" in name.lower():
@@ -171,26 +177,17 @@ def _of_step(inputs: Inputs, shapes: Shapes) -> Feeds:
         "has past": step.cached > 0,
     }
     return {
-        name: np.resize(values[content], shapes[name]).astype(value.dtype.numpy())
-        for value in inputs.values
-        if value.dtype and (content := decoder.contents.get(name := str(value.name)))
+        fed.name: np.resize(values[content], shapes[fed.name]).astype(fed.dtype.numpy())
+        for fed in inputs.fed
+        if (content := decoder.contents.get(fed.name))
     }
 
 
-def _ones(value: ir.Value, shape: tuple[int, ...]) -> NDArray[Any]:
-    assert value.dtype is not None
-    return np.full(shape, "a" if value.dtype == ir.DataType.STRING else 1, value.dtype.numpy())
-
-
-def _values_for(
-    value: ir.Value, shapes: Mapping[str, tuple[int, ...]], rng: np.random.Generator
-) -> NDArray[Any]:
-    name, dtype = str(value.name), value.dtype
-    assert dtype is not None
-    shape = shapes[name]
+def _values_for(fed: Input, shapes: Shapes, rng: np.random.Generator) -> NDArray[Any]:
+    name, dtype, shape = fed.name, fed.dtype, shapes[fed.name]
     if "mask" in name.lower() and shape and dtype != ir.DataType.STRING:
         return _mask(shape, rng).astype(dtype.numpy())
-    if dtype.is_integer() and (rows := _table_rows(value)):
+    if dtype.is_integer() and (rows := _table_rows(fed.value)):
         indices = np.asarray(rng.integers(0, rows, shape), dtype.numpy())
         indices.flat[1:2] = np.array(rows - 1).astype(dtype.numpy())
         return indices

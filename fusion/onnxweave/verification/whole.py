@@ -14,12 +14,13 @@ from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.workspace import Workspace
 from onnxweave.parallel import in_parallel
 from onnxweave.verification.compare import ALL_NOISE, Verdict
-from onnxweave.verification.coverage import Sample, Sampler, too_long
+from onnxweave.verification.coverage import Sample, Sampler
 from onnxweave.verification.probes import has_branches, with_branches
 from onnxweave.verification.records import Comparison, Verification
 from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner, TooLong
 from onnxweave.verification.samples import PLAIN, Feeds
+from onnxweave.verification.tryout import too_long
 
 _SOME_ELEMENTS = (
     "some elements miss the tolerance, and pass only because the original's own change too when"
