@@ -32,9 +32,9 @@ def _read_or_built(path: Path, build: Callable[[], bytes]) -> bytes:
     data = build()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as staged:
-            staged.write(hashlib.sha256(data).digest() + data)
-        Path(staged.name).replace(path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # A full disk keeps no part.
+            (staged := Path(folder, path.name)).write_bytes(hashlib.sha256(data).digest() + data)
+            staged.replace(path)
     return data
 
 

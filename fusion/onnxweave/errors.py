@@ -11,3 +11,7 @@ class InvalidInput(Error):
 
 class Unsupported(Error):
     """The input is valid, but cannot be handled safely in the way asked."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """An allocation failed, at a size that no limit had foreseen."""

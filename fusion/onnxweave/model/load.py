@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
 import onnx
@@ -14,8 +14,10 @@ from onnx.external_data_helper import ExternalDataInfo
 
 from onnxweave.errors import InvalidInput
 from onnxweave.genai import model_file
-from onnxweave.model import protos
+from onnxweave.model import limits, protos
+from onnxweave.model.normalise import normalise
 from onnxweave.model.sparse import check_sparse, make_dense
+from onnxweave.model.value_limits import check_constants
 from onnxweave.model.workspace import Workspace, data_bytes, external_path
 
 PROTOBUF_LIMIT = 2**31 - 1
@@ -48,9 +50,8 @@ def check_model(
     path: str | os.PathLike[str], *, max_nodes: int | None = None, max_depth: int | None = None
 ) -> None:
     """A quick look at a model file and its external data. Raises if it cannot be optimised."""
-    proto = _read(path := model_file(Path(path))).proto
-    if max_nodes is not None and (count := sum(1 for _ in protos.all_nodes(proto))) > max_nodes:
-        raise InvalidInput(f"{path} has {count} nodes, over the limit of {max_nodes}")
+    proto = _read(path := model_file(Path(path)), max_nodes, is_outline=True).proto
+    limits.check_declared_inputs(proto)
     depth = max(_depth(nodes) for nodes in (proto.graph.node, *(f.node for f in proto.functions)))
     if max_depth is not None and depth > max_depth:
         raise InvalidInput(f"{path} nests subgraphs {depth} deep, over the limit of {max_depth}")
@@ -67,16 +68,21 @@ def load(path: Path, workspace: Workspace, hollow: bool = False) -> Loaded:
                 workspace.adopt(tensor, path.parent)
         make_dense(loaded.proto, workspace, hollow)
     # A message keeps the memory of cleared fields for as long as it lives.
-    return Loaded(onnx.load_model_from_string(loaded.proto.SerializeToString()), loaded.data_files)
+    loaded = replace(loaded, proto=onnx.load_model_from_string(loaded.proto.SerializeToString()))
+    check_constants(normalise(loaded.proto, workspace).graph)
+    return loaded
 
 
-def _read(path: Path) -> Loaded:
+def _read(path: Path, max_nodes: int | None = None, is_outline: bool = False) -> Loaded:
+    """An outline may lack the data of its tensors."""
     proto = parse_model(path)
+    limits.check_tensors(proto, path, PROTOBUF_LIMIT if is_outline else path.stat().st_size)
     check_sparse(proto, path)
     external = (
         t for t in protos.stored_tensors(proto) if t.data_location == onnx.TensorProto.EXTERNAL
     )
     with _naming_damage(path):
+        limits.check_nodes(proto, path, max_nodes)
         return Loaded(proto, frozenset(_data_file(tensor, path) for tensor in external))
 
 

@@ -12,7 +12,11 @@ import onnx
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+        yield from graphs_of(attribute)
+
+
+def graphs_of(attribute: onnx.AttributeProto) -> Sequence[onnx.GraphProto]:
+    return [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
 def graphs_in(*roots: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -67,6 +71,13 @@ def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     yield from all_tensors(model)
     for sparse in sparse_tensors(model):
         yield from (sparse.values, sparse.indices)
+
+
+def names_defined(graph: onnx.GraphProto) -> Iterator[str]:
+    """Without those of its bodies."""
+    yield from (value.name for value in graph.input)
+    yield from (tensor.name for tensor in graph.initializer)
+    yield from (name for node in graph.node for name in node.output if name)
 
 
 def names_read(node: onnx.NodeProto) -> Iterator[str]:

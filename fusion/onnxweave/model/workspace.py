@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import errno
 import itertools
 import math
+import os
 import re
 import threading
 from collections.abc import Iterable, Iterator
@@ -20,6 +22,7 @@ from onnx import numpy_helper
 from onnx.external_data_helper import ExternalDataInfo
 
 from onnxweave.analysis.weights import map_tensor
+from onnxweave.errors import Error, OutOfMemory
 from onnxweave.model import map_types, protos
 from onnxweave.supervisor import temporary_folder
 
@@ -32,6 +35,8 @@ _ZEROS = "onnxweave-zeros"  # A sparse file.
 _MATRIX_BYTES = 1 << 18
 # Large tensors of these may be masks or positions, whose values decide what ORT makes of a graph.
 _MEANINGFUL = (onnx.TensorProto.BOOL, onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ADVICE = "Free some space, or set TMPDIR to a folder with room for the model's weights"
 _APPENDING = threading.Lock()
 
 
@@ -50,6 +55,8 @@ class Workspace:
             data = (
                 tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
             )
+            if len(data) != data_bytes(tensor):
+                raise ValueError(f"{tensor.name!r} does not have the data for its shape")
             self.fill(tensor, [data])
 
     def fill(self, tensor: onnx.TensorProto, chunks: Iterable[bytes]) -> None:
@@ -125,7 +132,12 @@ class Workspace:
         return self.folder / f"{next(self._numbers)}{suffix}"
 
     def tidy(self, error: Exception) -> str:
-        """ORT's message, without its status code, its source lines and our scratch files."""
+        """ORT's message, without its status code, its source lines and our scratch files.
+
+        It raises if this folder is full, which must not be taken for a fault of the model.
+        """
+        if cause := _lack_of_room(str(error)):
+            raise _no_room(self.folder.parent, cause) from None
         text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
         text = re.sub(rf"Load model from {re.escape(str(self.folder))}\S* failed:", "", text)
         text = re.sub(r"/onnxruntime_src/\S+ .*?\)(?: const)? (?:\[with .*?\] )?", "", text)
@@ -134,8 +146,32 @@ class Workspace:
 
 @contextmanager
 def temporary_workspace() -> Iterator[Workspace]:
-    with temporary_folder("onnxweave-") as folder:
-        yield Workspace(folder)
+    """It names the cause if the job in it runs out of room or of memory."""
+    workspace = None
+    try:
+        with temporary_folder("onnxweave-") as folder:
+            yield (workspace := Workspace(folder))
+    except MemoryError as error:
+        raise OutOfMemory(
+            f"the job ran out of memory ({str(error) or 'no size is known'}): give smaller sizes"
+            " with --dim or --shape, or more memory"
+        ) from None
+    except OSError as error:
+        if workspace is None:
+            raise Error(f"cannot make a temporary folder: {error.strerror}. {_ADVICE}") from None
+        if error.errno in _NO_ROOM:
+            raise _no_room(workspace.folder.parent, str(error.strerror)) from None
+        raise
+
+
+def _lack_of_room(message: str) -> str | None:
+    if "Protobuf serialization failed" in message:  # All that ORT says of a write that failed.
+        return "ONNX Runtime could not write a file"
+    return next((os.strerror(code) for code in _NO_ROOM if f"[Errno {code}]" in message), None)
+
+
+def _no_room(folder: Path, cause: str) -> Error:
+    return Error(f"the temporary folder {folder} is full: {cause}. {_ADVICE}")
 
 
 def data_bytes(tensor: onnx.TensorProto) -> int:
