@@ -10,8 +10,9 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from onnxweave.analysis.dependences import subgraphs
+from onnxweave.analysis.dependences import operator_name, subgraphs
 from onnxweave.analysis.facts import Facts
+from onnxweave.analysis.ranks import implied_rank
 from onnxweave.model import foreign, protos
 from onnxweave.model.foreign import Extent, Result, Signature
 from onnxweave.model.normalise import normalise
@@ -37,6 +38,7 @@ _KEEPING = frozenset(
     Tanh""".split()  # noqa: SIM905
 )
 _ARITHMETIC = frozenset({"Add", "Div", "Max", "Min", "Mul", "Sub"})  # So have these, with a scalar.
+_ONE_TYPE = _ARITHMETIC | {"Concat", "Conv", "ConvTranspose", "Gemm", "MatMul"}  # For all inputs.
 
 
 class _Answer(NamedTuple):
@@ -124,8 +126,8 @@ class _Marker:
                 value.type = ir.TensorType(dtype)
             if shape and value.shape is None:  # ORT gives none for a scalar and an unknown rank.
                 value.shape = ir.Shape(size if isinstance(size, int) else None for size in shape)
-            if value.shape is None and (twin := next(self._declared_twins(value), None)):
-                value.type, value.shape = twin.type, twin.shape
+            if value.shape is None and isinstance(value.type, ir.TensorType | None):
+                self._declare_by_readers(value)
         return True
 
     def _alone(self, node: ir.Node) -> onnx.ModelProto:
@@ -151,18 +153,17 @@ class _Marker:
             return kind.dtype
         return value.dtype if isinstance(value.type, ir.TensorType) else self._dtypes.get(value)
 
-    def _declared_twins(self, value: ir.Value) -> Iterator[ir.Value]:
-        """Later values that must have its type and its shape, and that declare both."""
-        pending = [value]
-        while pending:
-            for reader, position in pending.pop().uses():
-                keeps = reader.op_type in _KEEPING and position == 0
-                if reader.op_type in _ARITHMETIC and len(reader.inputs) == 2:
-                    keeps = _is_scalar(reader.inputs[1 - position])
-                if keeps and not reader.domain:
-                    pending.append(twin := reader.outputs[0])
-                    if isinstance(twin.type, ir.TensorType) and twin.shape is not None:
-                        yield twin
+    def _declare_by_readers(self, value: ir.Value) -> None:
+        """Only a type and a rank that the model could not run without."""
+        twins = list(_twins(value))
+        if known := [t for t in twins if isinstance(t.type, ir.TensorType) and t.shape is not None]:
+            value.type, value.shape = known[0].type, known[0].shape
+            return
+        readers = (n for twin in twins for n in twin.consumers() if operator_name(n) in _ONE_TYPE)
+        dtypes = (self._dtype(other) for reader in readers for other in reader.inputs if other)
+        dtype, rank = value.dtype or next(filter(None, dtypes), None), implied_rank(value)
+        if dtype and rank is not None:
+            value.type, value.shape = ir.TensorType(dtype), ir.Shape([None] * rank)
 
     def _signature(self, node: ir.Node) -> Signature:
         floats = [
@@ -207,6 +208,18 @@ class _Marker:
             dims = source.shape or ()
             if axis < len(dims) and getattr(dims[axis], "value", None) == label:
                 yield symbol
+
+
+def _twins(value: ir.Value) -> Iterator[ir.Value]:
+    """It, and the later values that must have its type and its shape."""
+    found = [value]
+    for twin in found:
+        yield twin
+        for reader, position in twin.uses():
+            keeps = operator_name(reader) in _KEEPING and position == 0
+            if operator_name(reader) in _ARITHMETIC and len(reader.inputs) == 2:
+                keeps = _is_scalar(reader.inputs[1 - position])
+            found += reader.outputs[:1] if keeps else ()
 
 
 def _is_scalar(value: ir.Value | None) -> bool:
