@@ -11,7 +11,7 @@ from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.index_bounds import index_checks
 from onnxweave.kernels.loops import Shape
-from onnxweave.sizes import Size, equal, less
+from onnxweave.sizes import Size, equal, less, product
 
 _Shapes = Sequence["Shape | None"]  # Of a node's inputs, and None past the last.
 _Rule = Callable[[ir.Node, _Shapes, Facts], Iterator[Size]]
@@ -105,22 +105,45 @@ def _of_frames(node: ir.Node, shapes: _Shapes, facts: Facts) -> Iterator[Size]:
         yield from (less(frame - 1, length) for length in (shapes[0] or ())[1:2])
 
 
+def _of_parts(node: ir.Node, shapes: _Shapes, facts: Facts) -> Iterator[Size]:
+    parts, axis = facts.contents(node.inputs[-1]), node.attributes.get_int("axis", 0)
+    if (x := shapes[0]) and shapes[1] and parts is not None and -len(x) <= axis < len(x):
+        yield equal(sum(parts.tolist()), x[axis])
+
+
 def _of_blocks(node: ir.Node, shapes: _Shapes, _: Facts) -> Iterator[Size]:
     block, x = node.attributes.get_int("blocksize", 1), shapes[0] or ()
     extents, step = (x[1:2], block**2) if node.op_type == "DepthToSpace" else (x[2:], block)
     yield from (equal(extent % step, 0) for extent in extents)
 
 
+def _of_columns(node: ir.Node, shapes: _Shapes, facts: Facts) -> Iterator[Size]:
+    image, block, x = facts.contents(node.inputs[1]), facts.contents(node.inputs[2]), shapes[0]
+    if image is None or block is None or not x or len(x) != 3 or image.shape != block.shape:
+        return
+    rank, get = image.size, node.attributes.get_ints
+    strides, dilations = (get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads, image, block = get("pads") or [0] * 2 * rank, image.astype(object), block.astype(object)
+    room = [
+        image[a] + pads[a] + pads[a + rank] - dilations[a] * (block[a] - 1) - 1 for a in range(rank)
+    ]
+    yield from (less(0, size) for size in (*image, *block, *(size + 1 for size in room)))
+    yield equal(x[1] % product(block), 0)
+    yield equal(x[2], product(size // step + 1 for size, step in zip(room, strides, strict=True)))
+
+
 # For the operators that have no kernel of ours to tell.
 _RULES: Mapping[str, _Rule] = {
     **dict.fromkeys(["GRU", "LSTM", "RNN"], _of_recurrence),
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _of_blocks),
+    "Col2Im": _of_columns,
     "ConvInteger": _of_channels(1),
     "ConvTranspose": _of_channels(1, is_transposed=True),
     "Einsum": _of_einsum,
     "MatMulInteger": _of_depth(1),
     "QLinearConv": _of_channels(3),
     "QLinearMatMul": _of_depth(3),
+    "SplitToSequence": _of_parts,
     "STFT": _of_frames,
     "TopK": _of_top,
 }

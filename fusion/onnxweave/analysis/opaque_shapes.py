@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 from onnxweave.analysis.contrib_shapes import RULES, STANDARD_TWINS, Partial
 from onnxweave.analysis.dependences import has_body, operator_name
+from onnxweave.analysis.host_values import LONGEST
 from onnxweave.kernels.loops import TensorType
 from onnxweave.kernels.operators.resize import scaled_size
 from onnxweave.sizes import Size
@@ -25,7 +26,10 @@ _RANKS: Mapping[str, Sequence[int | None]] = {
     "ConvTranspose": (None,),
     "MaxUnpool": (None,),
     "Pad": (None,),
+    "Resize": (None,),
+    "Slice": (None,),
     "STFT": (4,),
+    "Tile": (None,),
 }
 _EXACT_STEP = 2.0**-8  # Multiples of it are subtracted without rounding.
 
@@ -62,6 +66,8 @@ def infer(
     if inputs and (x := inputs[0]):
         for place, rank in enumerate(_RANKS.get(operator_name(node), ())[: len(padded)]):
             padded[place] = padded[place] or (x.dtype, [None] * (rank or len(x.shape)))
+        if (rank := _rank_by_setting(node, len(x.shape), inputs)) is not None:
+            padded = [kind or (x.dtype, [None] * rank) for kind in padded]
     return [kind or declared(value) for kind, value in zip(padded, node.outputs, strict=True)]
 
 
@@ -70,6 +76,19 @@ def declared(value: ir.Value) -> Partial | None:
     if not isinstance(value.type, ir.TensorType) or value.shape is None:
         return None
     return value.type.dtype, [None] * len(value.shape)
+
+
+def _rank_by_setting(node: ir.Node, rank: int, inputs: Sequence[TensorType | None]) -> int | None:
+    """Where only the length of the second input is known: that of a shape, or of a list of axes."""
+    name, setting = operator_name(node), next(iter(inputs[1:]), None)
+    is_reduction = name.startswith("Reduce")
+    if name == "Split" or (is_reduction and node.attributes.get_int("keepdims", 1)):
+        return rank
+    if not (setting and isinstance(count := setting.count, int) and 0 < count <= LONGEST):
+        return None
+    if (is_reduction or name == "Squeeze") and count == 1 <= rank:  # Two axes may be the same.
+        return rank - 1
+    return {"Expand": max(rank, count), "Reshape": count, "Unsqueeze": rank + count}.get(name)
 
 
 def _of_channels_last(

@@ -16,7 +16,7 @@ from onnxweave.errors import InvalidInput
 from onnxweave.model.decoder import Axis, Decoder
 from onnxweave.model.find_decoder import find_decoder
 from onnxweave.model.fitting import Arrays, Fit, Fitter, Shapes, as_sum
-from onnxweave.model.input_arrays import Input
+from onnxweave.model.input_arrays import Input, python_obstacle
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.sample_file import read_samples
 from onnxweave.model.settings import setting_of
@@ -86,7 +86,7 @@ class Chooser:
             given=self._given,
             found=findings.values,
             tried=frozenset(findings.sizes),
-            unfed=tuple(str(v.name) for v in self._values if all(f.value is not v for f in fed)),
+            obstacle=python_obstacle(self.graph, fed),
             static=self._options.static,
             decoder=decoder,
         )

@@ -83,9 +83,13 @@ class Fitter:
                 for demand in self._demands(is_tied)
                 if (has_wishes or not demand.is_wish) and self._counts(demand.node, body_of)
             ]
-            fits.append(self._solved(Fit(start, is_tied=is_tied), kept, given, wanted, True))
-            if fits[-1].is_met:
-                return fits[-1]
+            fit = self._solved(first := Fit(start, is_tied=is_tied), kept, given, wanted, True)
+            if fit.is_met and fit.unmet:  # Chasing those wishes may have led far astray.
+                wanted = [demand for demand in wanted if demand.condition not in fit.unmet]
+                fit = self._solved(first, kept, given, wanted, True)
+            if fit.is_met:
+                return fit
+            fits.append(fit)
         return fits[0]
 
     def near(self, start: Shapes, typical: Fit, kept: Collection[Axis] = ()) -> Fit:

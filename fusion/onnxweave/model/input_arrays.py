@@ -81,6 +81,23 @@ class Input:
         return _ITEMS if axis < self.lists else 1 if self.is_batch(axis) else length
 
 
+def python_obstacle(graph: ir.Graph, fed: Sequence[Input]) -> str:
+    """Why the model cannot be run from Python, if that is so. It takes NumPy's own real types."""
+
+    def is_plain(dtype: ir.DataType) -> bool:  # A run widens bf16.
+        own = dtype.numpy()
+        return dtype == ir.DataType.BFLOAT16 or (own.isbuiltin == 1 and own.kind != "c")
+
+    plain = {each.value for each in fed if is_plain(each.dtype)}
+    for value in graph.inputs:
+        if not (value in plain or value.is_initializer()):
+            return f"ONNX Runtime takes no array for the type of input {value.name!r}"
+    for value in graph.outputs:
+        if value.dtype and not (is_plain(value.dtype) or value.dtype == ir.DataType.FLOAT8E4M3FN):
+            return f"ONNX Runtime gives no array for the type of output {value.name!r}"
+    return ""
+
+
 def feeder(graph: onnx.GraphProto) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
     """Turns arrays into the lists and dicts that `graph` takes. Other things stay as they are."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from onnxweave.model.decoder import Axis, Decoder, Step
@@ -25,7 +25,7 @@ class Inputs:
     given: Arrays  # The samples that came with `--inputs`.
     found: Arrays  # Values that the model ran on, when it refused the usual ones.
     tried: frozenset[Axis]  # Those whose size was found in the same way.
-    unfed: tuple[str, ...]  # Of a type that no sample can be made for.
+    obstacle: str  # If the types of its inputs or outputs keep us from running the model.
     static: bool  # Whether these are the only shapes that the result must take.
     decoder: Decoder | None = None
     caches: Arrays = field(default_factory=dict)  # Filled by the decoder.
@@ -58,13 +58,14 @@ class Inputs:
             for name, shape in self.shapes.items()
         }
 
-    def far_cases(self) -> Iterator[list[Shapes]]:
+    def far_cases(self) -> Iterator[Iterable[Shapes]]:
         """Sizes that are far from the typical ones, in lists with a growing batch."""
         if self.decoder:
             for steps in self.decoder.far_steps(_FAR_BATCHES):
                 yield [shapes for step in steps if (shapes := self.at_step(step))]
         else:
-            yield from ([self._resized(b, n) for b in _FAR_BATCHES] for n in _FAR_LENGTHS)
+            for length in _FAR_LENGTHS:
+                yield (self.near(self._resized(batch, length)).shapes for batch in _FAR_BATCHES)
 
     def at_step(self, step: Step) -> Shapes | None:
         """Those of a decoder. None if it cannot take that step, or its sizes are fixed."""
@@ -79,7 +80,7 @@ class Inputs:
         can_change = change.keys() <= {(each.name, axis) for each, axis in self.open_axes}
         return self.changed(change) if can_change else None
 
-    def _resized(self, batch: int, length: int | None) -> Shapes:
+    def _resized(self, batch: int, length: int | None) -> dict[Axis, int]:
         """Unequal lengths grow by one whole factor, so that sums still hold. None keeps them.
 
         A first axis is the batch, unless its name is also that of a later one that is no batch.
@@ -94,9 +95,7 @@ class Inputs:
         old = {self.shapes[name][axis] for (name, axis), is_it in is_length.items() if is_it}
         factor = max((length or 0) // max([1, *old]), 1)
         new = {size: length if length and len(old) == 1 else size * factor for size in old}
-        return self.changed(
-            {
-                (name, axis): new[self.shapes[name][axis]] if is_it else batch
-                for (name, axis), is_it in is_length.items()
-            }
-        )
+        return {
+            (name, axis): new[self.shapes[name][axis]] if is_it else batch
+            for (name, axis), is_it in is_length.items()
+        }

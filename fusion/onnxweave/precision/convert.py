@@ -101,7 +101,7 @@ def convert(
 ) -> Conversion:
     """`known` repeats an earlier conversion, whatever these samples show."""
     sampler = Sampler(original, inputs, workspace)
-    if sampler.has_foreign or inputs.unfed:
+    if sampler.has_foreign or inputs.obstacle:
         raise Unsupported(f"--precision fp16 must run the model on samples, but {sampler.obstacle}")
     samples = [sample.feeds for sample in sampler.samples_at_every_size]
     masked = [] if known else _with_uniform_masks(sampler, samples[0])

@@ -81,9 +81,7 @@ class Sampler:
     @property
     def obstacle(self) -> str:
         """Why there are no true samples."""
-        if unfed := self._inputs.unfed:
-            return f"no sample can be made for the type of input {unfed[0]!r}"
-        return substitutes.obstacle(self.model)
+        return self._inputs.obstacle or substitutes.obstacle(self.model)
 
     @property
     def true_samples(self) -> list[Sample]:
@@ -105,8 +103,8 @@ class Sampler:
     @functools.cached_property
     def coverage(self) -> Coverage:
         if not (samples := list(self.samples)):
-            unfed = self._inputs.unfed and f"the whole model was not run: {self.obstacle}"
-            return Coverage([], [unfed or substitutes.unchecked(self.model, has_run=False)], False)
+            unrun = self._inputs.obstacle and f"the whole model was not run: {self.obstacle}"
+            return Coverage([], [unrun or substitutes.unchecked(self.model, has_run=False)], False)
         models = [self.model, *filter(None, [self._other])]
         search = Search(models, [s.feeds for s in samples], self.workspace, self._inputs.static)
         runner = Runner(self.model, self.workspace)
@@ -134,7 +132,7 @@ class Sampler:
 
     @functools.cached_property
     def _plain(self) -> list[Sample] | InvalidInput:
-        if self._inputs.unfed or not substitutes.can_substitute(self.model):
+        if self._inputs.obstacle or not substitutes.can_substitute(self.model):
             return []
         if self._inputs.refusal and not self.has_foreign:
             return InvalidInput(self._inputs.refusal)

@@ -17,11 +17,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxweave.analysis.dependences import all_nodes, subgraphs
 from onnxweave.analysis.host_values import LONGEST
+from onnxweave.analysis.opaque_shapes import schema_of
 from onnxweave.model.choose_inputs import Chooser, Findings
 from onnxweave.model.decoder import Axis
 from onnxweave.model.input_arrays import Input
@@ -39,6 +41,7 @@ _MOST_RUNS, _MOST_SECONDS = 400, 120
 _MOST_ELEMENTS = 1 << 25  # No tensor is made larger than this, unless one already is.
 _MOST_INPUTS, _MOST_NUMBERS = 8, 8
 _MOST_RANK = 5
+_TINY = 8
 _USUAL_SIZES = (256, 512, 224, 64, 32, 1024, 16, 8, 4, 3, 2, 1, 384, 640, 2048, 4096, 16000)
 _FAILED_NODE = re.compile(r"node\. Name:'(.*?)' Status Message: ")
 _NUMBER = re.compile(r"(?<![\w./])\d{1,7}(?![\w/]|\.\d)")
@@ -62,7 +65,7 @@ def runnable_inputs(model: ir.Model, options: Options, workspace: Workspace) -> 
     first = (chooser := Chooser(model.graph, options)).choose(Findings())
     proto = workspace.serialize(model)
     is_settled = first.decoder and is_large(proto)  # A run is dear, and its steps are well known.
-    if first.unfed or is_settled or not can_run(model.graph, first.shapes):
+    if first.obstacle or is_settled or not can_run(model.graph, first.shapes):
         return first
     nodes = {str(node.name): node for node in all_nodes(model.graph)}
     runner = Runner(proto, workspace)
@@ -71,9 +74,7 @@ def runnable_inputs(model: ir.Model, options: Options, workspace: Workspace) -> 
         try:
             runner.run(typical_sample(inputs), runner.first_limit)
         except RunFailed as error:
-            names = _FAILED_NODE.findall(str(error))
-            node = next((nodes[name] for name in reversed(names) if name in nodes), None)
-            return _Attempt(findings, inputs, error, node)
+            return _Attempt(findings, inputs, error, _failed_node(error, nodes))
         return _Attempt(findings, inputs, None)
 
     start = attempt(Findings(), first)
@@ -110,6 +111,19 @@ def too_long(where: str, error: TooLong) -> str:
         f"a Loop did not end {where}: {error}. Give inputs that end it sooner with --inputs, or"
         " smaller sizes with --dim or --shape. If it needs that long, set ONNXWEAVE_LOOP_SECONDS"
     )
+
+
+def _failed_node(error: RunFailed, nodes: Mapping[str, ir.Node]) -> ir.Node | None:
+    """The innermost. ORT spells out some operators, in nodes whose names are not the model's."""
+
+    def is_spelled_out(node: ir.Node) -> bool:
+        schema = schema_of(node.op_type, node.domain, onnx.defs.onnx_opset_version())
+        return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+
+    names = _FAILED_NODE.findall(str(error))
+    named = (nodes[name] for name in reversed(names) if name in nodes)
+    others = filter(is_spelled_out, reversed([*nodes.values()] if names else []))
+    return next(itertools.chain(named, others), None)
 
 
 def _key(inputs: Inputs) -> object:
@@ -221,10 +235,16 @@ def _fills(fed: Input, shape: tuple[int, ...], numbers: Sequence[int]) -> Iterat
 def _other_sizes(
     sources: Sequence[Input], inputs: Inputs, numbers: Sequence[int]
 ) -> Iterator[Mapping[Axis, int]]:
-    """Axes of one size change together, and then alone."""
+    """Lengths of one size change together, and then alone. A batch changes last."""
     sizes = {axis: inputs.shapes[axis[0]][axis[1]] for axis in _unasked(sources, inputs)}
-    alike = [[a for a in sizes if sizes[a] == n] for n in sorted({*sizes.values()}, reverse=True)]
-    groups = [*alike, *([axis] for axis in [*sizes][:_MOST_INPUTS] if [axis] not in alike)]
+    batches = [(fed.name, a) for fed in sources for a in fed.dynamic_axes if fed.is_batch(a)]
+    lengths = {axis: size for axis, size in sizes.items() if axis not in batches}
+    alike = [[a for a in lengths if sizes[a] == n] for n in sorted({*lengths.values()})]
+    groups = [*alike, *([axis] for axis in [*lengths][:_MOST_INPUTS] if [axis] not in alike)]
+    if batches:  # That of a recurrent state comes second.
+        batch = inputs.shapes[batches[0][0]][batches[0][1]]
+        states = [(name, a) for name, a in lengths if a == 1 and len(inputs.shapes[name]) == 3]
+        yield dict.fromkeys((axis for axis in states if (axis[0], 0) not in batches), batch)
 
     def candidates(old: int) -> list[int]:
         """A size that is off by some factor may come from one that is off by that, or its root."""
@@ -232,11 +252,14 @@ def _other_sizes(
         scaled = (old * ratio**power for power in (1, 0.5) for ratio in ratios)
         whole = [round(size) for size in scaled if size >= 1 and abs(size - round(size)) < 1e-9]
         pairs = itertools.zip_longest([*numbers, *whole], _USUAL_SIZES)
-        return [*dict.fromkeys(size for pair in pairs for size in pair if size and size != old)]
+        found = dict.fromkeys(size for pair in pairs for size in pair if size and size != old)
+        return sorted(found, key=lambda size: size <= _TINY < old)  # Those fit most things.
 
     lists = [[dict.fromkeys(group, n) for n in candidates(sizes[group[0]])] for group in groups]
     for turn in itertools.zip_longest(*lists):
         yield from filter(None, turn)
+    if open_batches := [axis for axis in batches if axis in sizes]:
+        yield from (dict.fromkeys(open_batches, size) for size in (*numbers, 2, _TINY))
 
 
 def _unasked(sources: Iterable[Input], inputs: Inputs) -> list[Axis]:
