@@ -30,6 +30,7 @@ typedef struct {
   Preemption preemption;
 
   Values values;
+  const Check* failed_check;
   Buffer* buffers;
   CUdeviceptr counters;
   const Branch* branch;

@@ -9,6 +9,7 @@
 #include "branches.h"
 #include "copies.h"
 #include "counters.h"
+#include "origins.h"
 #include "realign.h"
 #include "tensors.h"
 
@@ -18,6 +19,7 @@ enum { STACK_FRAME_BYTES = 32 << 10 };
 struct FusedOp {
   Provider provider;
   Plan plan;
+  char* origins;
   int64_t code_hash;
   Driver driver;
   CUdeviceptr flag;         // 0 unless the session has a priority and the plan can use it.
@@ -162,6 +164,7 @@ static bool prepare_for_cpu(FusedOp* op, const OrtKernelInfo* info, Error* error
 
 static bool initialise(FusedOp* op, const OrtKernelInfo* info, Error* error) {
   if (!read_attributes(info, &op->plan, &op->code_hash, error)) return false;
+  op->origins = origins_read(info);
   op->kernels.functions = calloc(op->plan.launch_count + 1, sizeof(Function*));
   if (!op->kernels.functions) return fail_memory(error);
   if (!check_operands(op, info, error) || !apply_settings(op, info, error) ||
@@ -193,6 +196,7 @@ void fused_op_destroy(FusedOp* op) {
   if (op->allocator) ort.ReleaseAllocator(op->allocator);
   pthread_mutex_destroy(&op->load_lock);
   plan_free(&op->plan);
+  free(op->origins);
   free(op->kernels.functions);
   free(op);
 }
@@ -203,7 +207,8 @@ static bool run_steps(FusedOp* op, Frame* frame, Error* error) {
   bool ok = true;
   for (size_t i = 0; ok && i < frame->branch->steps.count; ++i) {
     const Invoke* invoke = frame->branch->steps.items[i].invoke;
-    ok = invoke ? invoke_operator(&op->operators, invoke, frame, error)
+    ok = invoke ? invoke_operator(&op->operators, invoke, frame, error) ||
+                      fail_at_origin(op->origins, frame, error)
                 : launch_kernel(&op->kernels, frame->variants[i], frame, error);
   }
   return ok;
@@ -265,10 +270,10 @@ static bool run_in_frame(FusedOp* op, OrtKernelContext* context, Frame* frame, E
   frame->allows_tf32 = op->plan.needs_tf32 && allows_tf32(op, frame);
   // On the CPU provider, all sessions share a real GPU's default stream.
   frame->preemption = (Preemption){.flag = op->flag, .may_wait = on_cuda || op->driver.is_emulator};
-  if (!bind_tensors(frame, error) || !choose(op, frame, error) ||
-      !driver_enter(&op->driver, op->context, &pushed, error)) {
-    return false;
+  if (!bind_tensors(frame, error) || !choose(op, frame, error)) {
+    return fail_at_origin(op->origins, frame, error);
   }
+  if (!driver_enter(&op->driver, op->context, &pushed, error)) return false;
   bool ok = on_cuda ? run_on_stream(op, frame, error) : run_between_copies(op, frame, error);
   if (pushed) driver_leave(&op->driver);
   return ok;

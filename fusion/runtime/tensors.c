@@ -10,7 +10,7 @@ bool view_tensor(const OrtValue* value, TensorView* view, Error* error) {
          ort_ok(ort.GetTensorMutableData(value, &view->data), error);
 }
 
-static bool view_input(OrtKernelContext* context, size_t index, TensorView* view, Error* error) {
+bool view_input(OrtKernelContext* context, size_t index, TensorView* view, Error* error) {
   const OrtValue* value = NULL;
   return ort_ok(ort.KernelContext_GetInput(context, index, &value), error) &&
          view_tensor(value, view, error);
@@ -65,7 +65,8 @@ static bool read_input(OrtKernelContext* context, size_t index, Frame* frame, Er
   return true;
 }
 
-static bool check_sizes(Values* values, Error* error) {
+static bool check_sizes(Frame* frame, Error* error) {
+  Values* values = &frame->values;
   const Plan* plan = values->plan;
   const Integer* arrived = values->items;
   int64_t expected;
@@ -89,7 +90,10 @@ static bool check_sizes(Values* values, Error* error) {
   for (size_t i = 0; i < plan->checks.count; ++i) {
     uint64_t holds;
     if (!bits_of(values, plan->checks.items[i].condition, "a check", &holds, error)) return false;
-    if (!holds) return fail(error, "%s", plan->checks.items[i].message);
+    if (!holds) {
+      frame->failed_check = &plan->checks.items[i];
+      return fail(error, "%s", frame->failed_check->message);
+    }
   }
   return true;
 }
@@ -125,7 +129,7 @@ bool bind_tensors(Frame* frame, Error* error) {
   for (size_t i = 0; i < plan->inputs.count; ++i) {
     if (!read_input(context, i, frame, error)) return false;
   }
-  if (!check_sizes(values, error)) return false;
+  if (!check_sizes(frame, error)) return false;
   for (size_t i = 0; i < plan->outputs.count; ++i) {
     if (!make_output(context, i, frame, error)) return false;
   }

@@ -14,6 +14,7 @@ typedef struct {
 } TensorView;
 
 bool view_tensor(const OrtValue* value, TensorView* view, Error* error);
+bool view_input(OrtKernelContext* context, size_t index, TensorView* view, Error* error);
 
 // Fills in the frame's sizes, and the buffers of its inputs and outputs.
 bool bind_tensors(Frame* frame, Error* error);

@@ -16,6 +16,7 @@ from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.opaque_shapes import schema_of
 from onnxweave.build.compiled import BuiltCall
 from onnxweave.build.kernels import Code
+from onnxweave.build.origins import call_origin
 from onnxweave.errors import Unsupported
 from onnxweave.kernels.operators import channels_last
 from onnxweave.model import protos
@@ -82,7 +83,7 @@ def _has_constant(node: ir.Node, facts: Facts) -> bool:
 def _replace_groups(
     graph: onnx.GraphProto, calls: Sequence[BuiltCall], injector: _Injector
 ) -> None:
-    last_nodes = {call.nodes[-1].name: injector.node(call) for call in calls}
+    last_nodes = {call.nodes[-1].name: injector.node(call, call_origin(call)) for call in calls}
     replaced = {node.name for call in calls for node in call.nodes}
     declared = {value.name: value for value in (*graph.value_info, *graph.output)}
     for value in (value for call in calls for value in call.outputs):
@@ -137,10 +138,10 @@ class _Injector:
         self._graph = graph
         self._constants: dict[bytes, str] = {}
 
-    def node(self, call: BuiltCall) -> onnx.NodeProto:
+    def node(self, call: BuiltCall, origin: str | None = None) -> onnx.NodeProto:
         code = self._initializer("onnxweave_code", np.frombuffer(call.code.image, np.uint8))
         dims = self._initializer("onnxweave_dims", np.zeros(1, np.int64))
-        attributes = call_attributes(call.plan, call.code.image)
+        attributes = call_attributes(call.plan, call.code.image, origin)
         function = _function(call, self._facts, self._opsets)
         function.attribute.extend(attributes)
         key = function.SerializeToString(), call.code.image

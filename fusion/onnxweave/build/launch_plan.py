@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxweave import sizes
 from onnxweave.build.kernels import Kernels, Woven
+from onnxweave.build.origins import check_origin
 from onnxweave.cuda.targets import TENSOR_ARCHITECTURE, capability
 from onnxweave.kernels.dtypes import item_bytes
 from onnxweave.kernels.lower import scratch_bytes
@@ -39,7 +40,7 @@ def launch_plan(call: Call, kernels: Sequence[Kernels]) -> LaunchPlan:
         inputs=tuple(_tensor(call, value) for value in call.inputs),
         outputs=tuple(_tensor(call, value) for value in call.outputs),
         branches=tuple(_BranchWriter(call, branch).write(upcoming) for branch in call.branches),
-        checks=tuple(Check(*item) for item in call.checks.items()),
+        checks=tuple(Check(c, it.message, check_origin(it)) for c, it in call.checks.items()),
         counters=max((sum(s.counters for s in v.sources) for v in variants), default=0),
     )
 

@@ -21,6 +21,11 @@ class Step:
     inputs: tuple[int | None, ...]
     outputs: tuple[int, ...]
 
+    def conditions(self) -> Iterator[tuple[Size, str]]:
+        for condition, complaint in self.operator.conditions():
+            if condition != 1:
+                yield condition, f"{self.operator.name}: {complaint}"
+
 
 @dataclass(frozen=True)
 class Move:
@@ -108,10 +113,7 @@ class Region:
         return evaluate(size, self.typical)
 
     def conditions(self) -> Iterator[tuple[Size, str]]:
-        for step in self.steps:
-            for condition, complaint in step.operator.conditions():
-                if condition != 1:
-                    yield condition, f"{step.operator.name}: {complaint}"
+        return (condition for step in self.steps for condition in step.conditions())
 
     def map_sizes(self, change: Callable[[Size], Size]) -> Region:
         def respread(spread: Spread) -> Spread:

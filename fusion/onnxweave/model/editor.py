@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from onnxweave.analysis.dependences import all_nodes
 from onnxweave.analysis.weights import read_weight
+from onnxweave.model.authored import stand_for
 from onnxweave.model.normalise import Names, take_over
 from onnxweave.model.workspace import Workspace
 from onnxweave.sizes import Size
@@ -105,6 +106,7 @@ class Editor:
     ) -> Sequence[ir.Value]:
         name, values = self._nodes.fresh(f"{self._place.name}/{op_type}"), map(self._value, inputs)
         node = ir.node(op_type, [*values], attributes, domain=domain, num_outputs=count, name=name)
+        stand_for(node, self._place)
         for output in node.outputs:
             output.name = self._values.fresh(f"{name}_output")
         self._scope.insert_before(self._place, node)

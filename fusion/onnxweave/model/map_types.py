@@ -49,7 +49,7 @@ def _reveal(kind: onnx.TypeProto) -> None:
 
 def _is_unreadable(kind: onnx.TypeProto) -> bool:
     if (field := kind.WhichOneof("value")) not in _CONTAINERS:
-        return field == "map_type"
+        return kind.HasField("map_type")
     element = getattr(kind, field).elem_type
     inner = element.WhichOneof("value")
     return inner is None or (inner == "tensor_type" and not element.tensor_type.elem_type)

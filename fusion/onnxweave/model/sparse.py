@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -95,5 +96,5 @@ def _parts(sparse: onnx.SparseTensorProto, folder: Path) -> Iterator[bytes]:
         yield part.tobytes()
 
 
-def _read(tensor: onnx.TensorProto, folder: Path) -> NDArray[np.generic]:
+def _read(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any]:
     return read_tensor(ir.serde.deserialize_tensor(tensor, folder))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from onnxweave import sizes
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.index_bounds import index_checks
 from onnxweave.kernels.loops import TensorType
+from onnxweave.kernels.operators.base import Operator
 from onnxweave.planner.regions import Site, outside
 from onnxweave.planner.waves import tensors_needed
 from onnxweave.sizes import Atom, Expr, Size
@@ -57,6 +59,18 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class Complaint:
+    """What a run says when a check fails. Without a `node`, it is about the whole call."""
+
+    message: str
+    node: ir.Node | None = None
+    operator: Operator | None = None  # The node's, in the sizes of the call.
+
+
+_APART = Complaint("the shapes of its inputs do not belong together")
+
+
+@dataclass(frozen=True)
 class Call:
     """A run takes the first branch that applies. Sizes are in the symbols of the inputs' types."""
 
@@ -67,7 +81,7 @@ class Call:
     branches: tuple[Branch, ...]
     types: Mapping[ir.Value, TensorType]  # Of every value that a step reads or writes.
     bindings: Mapping[Atom, Size]  # What the graph's sizes are here.
-    checks: Mapping[Size, str]  # Together they keep every access in bounds, whatever arrives.
+    checks: Mapping[Size, Complaint]  # Together they keep every access in bounds, whatever arrives.
     opsets: Mapping[str, int]
 
     @property
@@ -109,17 +123,23 @@ def call_of(
     ):
         binder.bind(size)
 
-    def checks() -> Iterator[tuple[Size, str]]:
+    def checks() -> Iterator[tuple[Size, Complaint]]:
         if isinstance(subject, Site):
             symbols = {symbol: binder.bind(size) for symbol, size in subject.sizes.items()}
-            yield from ((sizes.substitute(c, symbols), t) for c, t in subject.region.conditions())
-            yield from ((binder.bind(c), t) for n in nodes for c, t in index_checks(n, facts))
-        yield from ((binder.bind(c), t) for c, t in (needs or {}).items())
+            bound = functools.cache(sizes.substitution(symbols))
+            for node, step in zip(nodes, subject.region.steps, strict=True):
+                found = [(bound(holds), text) for holds, text in step.conditions()]
+                found += ((binder.bind(holds), text) for holds, text in index_checks(node, facts))
+                operator = step.operator.map_sizes(bound) if found else None
+                yield from ((holds, Complaint(text, node, operator)) for holds, text in found)
+        yield from ((binder.bind(c), Complaint(text)) for c, text in (needs or {}).items())
         for value in read:
             for extents in zip(types[value].shape, binder.inputs[value].shape, strict=True):
-                yield sizes.equal(*extents), "the shapes of its inputs do not belong together"
+                yield sizes.equal(*extents), _APART
 
-    conditions = {condition: text for condition, text in checks() if condition != 1}
+    conditions: dict[Size, Complaint] = {}
+    for condition, complaint in (check for check in checks() if check[0] != 1):
+        conditions.setdefault(condition, complaint)  # The first node is where ORT would fail.
     return Call(
         name,
         nodes,

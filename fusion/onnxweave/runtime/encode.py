@@ -60,10 +60,15 @@ _Item = TypeVar("_Item")
 class EncodedPlan:
     words: list[int]
     strings: str  # Kernel names and messages, a line each.
+    origins: list[str]  # For each check, with the number of a value in braces for each size.
 
 
 def encode_plan(plan: LaunchPlan) -> EncodedPlan:
     return _Encoder(plan).encode()
+
+
+def one_line(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 class _Program:
@@ -135,14 +140,19 @@ class _Encoder:
         ]
         notes = [word for launch in plan.launches() for word in self._note(launch)]
         strings = "".join(f"{text}\n" for text in self._strings)
-        return EncodedPlan([*self._program.words(), *words, len(notes), *notes], strings)
+        origins = ["".join(map(self._origin_part, check.origin)) for check in plan.checks]
+        return EncodedPlan([*self._program.words(), *words, len(notes), *notes], strings, origins)
 
     def _size(self, size: Size) -> list[int]:
         return [self._program.value(size)]
 
     def _string(self, text: str) -> int:
-        line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-        return self._strings.setdefault(line, len(self._strings))
+        return self._strings.setdefault(one_line(text), len(self._strings))
+
+    def _origin_part(self, part: str | Size) -> str:
+        if isinstance(part, str):
+            return one_line(part).replace("{", r"\x7b")
+        return str(part) if isinstance(part, int) else f"{{{self._program.value(part)}}}"
 
     def _tensor(self, tensor: Tensor) -> list[int]:
         return [int(tensor.element_type), *_listed(tensor.shape, self._size)]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from onnxweave.cuda.targets import capability
 from onnxweave.errors import InvalidInput, Unsupported
-from onnxweave.runtime.encode import encode_plan
+from onnxweave.runtime.encode import encode_plan, one_line
 from onnxweave.runtime.plan import LaunchPlan
 
 if TYPE_CHECKING:
@@ -86,9 +86,14 @@ def _images(code: bytes) -> list[tuple[int, bytes]]:
     raise InvalidInput("the fused model is damaged: its code is malformed")
 
 
-def call_attributes(plan: LaunchPlan, code: bytes) -> dict[str, int | str | list[int]]:
+def call_attributes(
+    plan: LaunchPlan, code: bytes, origin: str | None = None
+) -> dict[str, int | str | list[int]]:
+    """`origin` names the call's nodes. Without it, equal layers get equal attributes."""
     encoded = encode_plan(plan)
+    lines = [one_line(origin), *encoded.origins] if origin else []
     return {
+        "origins": "".join(f"{line}\n" for line in lines),
         "format_version": FORMAT_VERSION,
         "code_hash": zlib.crc32(code),
         "plan": encoded.words,

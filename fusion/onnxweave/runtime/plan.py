@@ -24,6 +24,7 @@ class Check:
 
     condition: Size
     message: str
+    origin: tuple[str | Size, ...] = ()  # Text and sizes: what node it is for, and with what.
 
 
 @dataclass(frozen=True)
