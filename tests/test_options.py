@@ -19,6 +19,28 @@ def test_an_architecture_may_be_spelled_as_people_do():
 
 
 @pytest.mark.parametrize(
+    "given",
+    [
+        "sm_80,sm_90a",
+        " 80, 90, ",
+        "8.0;9.0+PTX",
+        "8.0 9.0a",
+        "80-real;90-virtual",
+        "SM 80\N{FULLWIDTH COMMA}compute_90",
+        "['sm_80', 'sm_90']",
+        [80, 9.0],
+        ["sm_80,sm_90", "90"],
+    ],
+)
+def test_architectures_may_be_listed_as_people_do(given):
+    assert Options(arch=given).arch == ("sm_80", "sm_90")
+
+
+def test_an_architecture_may_be_a_number():
+    assert Options(arch=90).arch == Options(arch=9.0).arch == ("sm_90",)
+
+
+@pytest.mark.parametrize(
     ("given", "message"),
     [
         ({"dim": ["batch"]}, "NAME=N"),
@@ -27,6 +49,7 @@ def test_an_architecture_may_be_spelled_as_people_do():
         ({"dim": ["batch=1", "batch=2"]}, "twice"),
         ({"shape": ["x=1xN"]}, "INPUT=SIZES"),
         ({"arch": ["sm_35"]}, "unknown arch 'sm_35'"),
+        ({"arch": ["sm_80,9,0"]}, "unknown arch '9'"),
         ({"strategy": "fast"}, "unknown strategy 'fast'"),
     ],
 )

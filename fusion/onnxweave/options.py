@@ -15,7 +15,12 @@ from typing import Any, TypeVar
 
 from onnxweave.cost.gpus import DEFAULT_TARGETS, Target, target_named, target_of
 from onnxweave.cuda.driver import usable_gpu
-from onnxweave.cuda.targets import ARCHITECTURES, DEFAULT_ARCHITECTURES, capability, check_arch
+from onnxweave.cuda.targets import (
+    ARCHITECTURES,
+    DEFAULT_ARCHITECTURES,
+    architectures_in,
+    capability,
+)
 from onnxweave.errors import InvalidInput
 
 STRATEGIES = ("auto", "weave", "partition", "sequential", "split")
@@ -49,10 +54,11 @@ class Options:
     def __post_init__(self) -> None:
         dims = {name: _sizes(name, size) for name, size in (self.dims or {}).items()}
         shapes = {name: _shape(name, shape) for name, shape in (self.shapes or {}).items()}
-        arch = [self.arch] if isinstance(self.arch, str) else self.arch or ()
+        lists = [self.arch] if isinstance(self.arch, str | Real) else self.arch or ()
+        arch = (name for text in lists for name in architectures_in(text))
         object.__setattr__(self, "dims", dims)
         object.__setattr__(self, "shapes", shapes)
-        object.__setattr__(self, "arch", tuple(dict.fromkeys(map(check_arch, arch))))
+        object.__setattr__(self, "arch", tuple(dict.fromkeys(arch)))
         if self.target is not None:
             object.__setattr__(self, "target", target_named(self.target).name)
         if self.static and len(self.dims_by_case) > 1:

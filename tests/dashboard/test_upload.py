@@ -44,7 +44,7 @@ def test_a_dropped_model_is_sent_with_the_options_as_people_type_them(page, quic
     page.get_by_text("More options").click()
     page.get_by_label("Input shapes").fill("a=1,128, b=[2, 3] c=4 x 5; d=6")
     page.get_by_label("Target GPU").fill("h100")
-    page.get_by_label("Architectures").fill("sm_80, sm_90")
+    page.get_by_label("Architectures").fill("8.0, SM 90a")
     page.get_by_label("Strategy").select_option("partition")
     page.get_by_label("Priority").fill("7")
     page.get_by_label("Seconds to tune").fill("2.5")

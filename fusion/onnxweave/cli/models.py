@@ -35,7 +35,8 @@ Samples = Annotated[
 Arch = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="sm_90", help="A target. Default: the local GPU, or sm_75, sm_80 and sm_90."
+        metavar="sm_90",
+        help="An architecture, or several with commas. Default: the local GPU's, or 75,80,90.",
     ),
 ]
 TargetGpu = Annotated[

@@ -1,6 +1,7 @@
 """The GPU architectures that kernels can be assembled for."""
 
 import re
+import unicodedata
 
 from onnxweave.errors import InvalidInput
 
@@ -11,13 +12,31 @@ DEFAULT_ARCHITECTURES = ("sm_75", "sm_80", "sm_90")  # Later GPUs compile the PT
 PTX_ARCHITECTURE = ARCHITECTURES[0]
 TENSOR_ARCHITECTURE = "sm_80"  # The first with cp.async, and the mma shapes of the matrix kernels.
 
+# With the endings of nvcc, PyTorch and CMake. Our kernels use nothing that only `a` or `f` has.
+_SPELLING = re.compile(r"(?:sm|compute)?[ _-]?(\d+)\.?(\d)[af]?(?:\+ptx|-real|-virtual)?")
 
-def check_arch(text: str) -> str:
-    """The architecture that `text` names: `sm_90`, `SM90`, `90` and `9.0` are all `sm_90`."""
-    match = re.fullmatch(r"(?:sm|compute)?[_-]?(\d+)\.?(\d)", str(text).strip().lower())
-    if not match or (arch := f"sm_{match[1]}{match[2]}") not in ARCHITECTURES:
-        raise InvalidInput(f"unknown arch {text!r}: choose from {', '.join(ARCHITECTURES)}")
-    return arch
+
+def check_arch(text: object) -> str:
+    """The one architecture that `text` names, or the oldest of several."""
+    if not (named := architectures_in(text)):
+        raise _unknown(text)
+    return min(named, key=capability)
+
+
+def architectures_in(text: object) -> list[str]:
+    """`sm_90`, `SM 90`, `sm_90a`, `90` and `9.0` are all `sm_90`. `text` may list several."""
+    plain = unicodedata.normalize("NFKC", str(text)).lower()
+    found = []
+    for word in re.findall(r"(?:sm |compute )?[^\s,;'\"()\[\]]+", plain):
+        match = _SPELLING.fullmatch(word)
+        if not match or (arch := f"sm_{match[1]}{match[2]}") not in ARCHITECTURES:
+            raise _unknown(word)
+        found.append(arch)
+    return found
+
+
+def _unknown(text: object) -> InvalidInput:
+    return InvalidInput(f"unknown arch {text!r}: choose from {', '.join(ARCHITECTURES)}")
 
 
 def capability(arch: str) -> int:

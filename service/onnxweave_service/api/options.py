@@ -27,7 +27,7 @@ FIELDS = {
     "shape": Field("array", "An input's typical shape, as INPUT=SIZES.", ["input_ids=1x128"]),
     "static": Field("boolean", "Freeze those sizes into the model.", False),
     "target": Field("string", "A GPU by name. It implies its architecture.", "H100"),
-    "arch": Field("array", "An architecture to build for.", ["sm_90"]),
+    "arch": Field("array", "An architecture to build for, or several with commas.", ["sm_90"]),
     "strategy": Field("string", "How a group becomes one kernel.", "auto"),
     "matmul": Field("string", "Whether products stay with cuBLAS and cuDNN.", "auto"),
     "precision": Field("string", "Convert an fp32 model. Its inputs and outputs stay.", "fp16"),

@@ -7,7 +7,6 @@ import { quiet } from "../widgets.js";
 const SEPARATORS = {
   dim: /;|,(?!\s*\d+\s*(?:[,;\s]|$))|(?<=\d)\s+(?![\s,=])(?=[^=]+=)(?<==[\d\s,]+)/,
   shape: /;|(?<=[\d\])])(?:\s*,\s*|\s+)(?![xX*×\s]*\d)(?=[^=]+=)/,
-  arch: /[,;\s]/,
 };
 
 const STRATEGIES = ["auto", "weave", "partition", "sequential", "split"];
