@@ -4,6 +4,7 @@ import multiprocessing
 import re
 import resource
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,8 +16,9 @@ from onnxweave import InvalidInput, Unsupported
 from onnxweave.model import value_limits
 from onnxweave.model.normalise import normalise
 from onnxweave.model.workspace import Workspace
-from tests.helpers import parse, save
+from tests.helpers import parse, save, stock
 
+_RESULT = r"\be ="
 CAP = 3 << 30
 HUGE = 2 * 10**8
 GROWING = {
@@ -26,6 +28,8 @@ GROWING = {
     "Range": "e = Range(zero, end, step)",
     "Pad": "e = Pad(one, pads)",
     "Resize": 'e = Resize(one, "", "", shape)',
+    "Expand, by a sum": "size = ReduceSum(pads)  e = Expand(one, size)",
+    "Expand, by a node": f"n = Constant <value_ints = [{HUGE}]> ()  e = Expand(one, n)",
 }
 OUTER = "g (float[{}] x, float[{}] z) => (y) {{ e = MatMul(x, z)  t = Tanh(e)  y = ReduceMax(t) }}"
 
@@ -51,7 +55,7 @@ def growing(body, count=HUGE):
 
 
 def in_a_body(line):
-    return f"""e = If (c) <then_branch = a () => (float[?] t) {{ {line.replace("e =", "t =")} }},
+    return f"""e = If (c) <then_branch = a () => (float[?] t) {{ {re.sub(_RESULT, "t =", line)} }},
                            else_branch = b () => (float[?] f) {{ f = Neg(x) }}>"""
 
 
@@ -67,7 +71,7 @@ def nested(depth, last="y = Tanh(x)", start="l.f0"):
 @pytest.mark.parametrize("operator", GROWING)
 def test_a_huge_constant(capped, operator, command, tmp_path):
     for body in (GROWING[operator], in_a_body(GROWING[operator])):
-        with pytest.raises(Unsupported, match=rf"constant '[et]' \({operator}\) of shape \[2000"):
+        with pytest.raises(Unsupported, match=rf"constant '[et]' \({operator[:3]}\w*\) .* \[2000"):
             capped(command, save(growing(body), tmp_path))
 
 
@@ -164,6 +168,21 @@ def test_functions_that_multiply_a_body_that_they_are_given(capped, tmp_path):
         capped("check_model", save(model, tmp_path))
 
 
+def test_calls_nest_as_deep_as_in_ort(tmp_path):
+    def chain(depth):
+        model = nested(depth - 1)
+        for function in model.functions[:-1]:
+            function.node.pop()
+            function.node[0].output[0] = "y"
+        return save(model, tmp_path)
+
+    assert onnxweave.optimize(chain(100), tmp_path / "out.onnx")["verification"]["passed"]
+    with pytest.raises(InvalidInput, match="101 deep"):
+        onnxweave.check_model(chain(101))
+    with pytest.raises(Exception, match="depth 101"):
+        stock(chain(101))
+
+
 def test_functions_that_nothing_calls_cost_nothing(capped, tmp_path):
     assert capped("optimize", save(nested(24, start="Neg"), tmp_path))["verification"]["passed"]
 
@@ -179,6 +198,18 @@ def test_a_size_that_the_data_decides_is_not_taken_for_huge(tmp_path):
         { r = Reshape(x, s)  y = Tanh(r) }"""
     graph = normalise(parse(text), Workspace(tmp_path)).graph
     assert value_limits.can_run(graph, {"x": (4,), "s": (8,)})
+
+
+def test_onnxs_own_model_that_computes_its_weights_is_inside():
+    path = Path(onnx.__file__).parent / "backend/test/data/light/light_vgg19.onnx"
+    assert onnxweave.estimate(path)["microseconds"] > 0
+
+
+def test_a_long_chain_of_small_constants(capped, tmp_path):
+    chain = " ".join(f"e{n + 1} = Neg(e{n})" for n in range(5000))
+    model = growing(f"e0 = Expand(one, shape)  {chain}  e = Abs(e5000)", 65536)
+    with pytest.raises(Unsupported, match=r"'e1024' \(Neg\) .* brings the computed constants"):
+        capped("optimize", save(model, tmp_path))
 
 
 def test_a_decoder_of_8b_weights_is_far_inside(tmp_path, monkeypatch):

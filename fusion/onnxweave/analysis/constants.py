@@ -39,11 +39,13 @@ def evaluate_constant(
     opsets: Mapping[str, int],
     inputs: Sequence[Array | None],
     outputs: Sequence[TensorType | None],
+    in_doubt_too: bool = False,
 ) -> list[Array]:
     """The node's results, or none if they are large or in doubt."""
     feeds = {v.name: array for v, array in zip(node.inputs, inputs, strict=True) if v is not None}
     kind = outputs[0]
-    if node.op_type not in _EVALUATED or any(array is None for array in feeds.values()):
+    is_trusted = in_doubt_too or node.op_type in _EVALUATED
+    if not is_trusted or any(array is None for array in feeds.values()):
         return []
     if kind is None or kind.dtype not in dtypes.ALL:
         return []

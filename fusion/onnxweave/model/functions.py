@@ -23,6 +23,7 @@ _Fresh = Callable[[str], str]
 _Sum = Counter[str | int]
 _NODES, _BYTES = 0, 1
 _COUNTLESS = 2**63
+_MOST_DEPTH = 100
 
 
 class Extent(NamedTuple):
@@ -45,8 +46,16 @@ def inlined_extent(model: onnx.ModelProto) -> Extent:
         circle = " -> ".join(name for _, name, _ in reversed(error.args[1][-8:]))
         raise InvalidInput(f"a function of the model calls itself: {circle}") from None
     known: dict[_Key, tuple[onnx.FunctionProto, _Sum]] = {}
+    depths: dict[_Key, int] = {}
     for key in order:
+        depths[key] = 1 + max(map(depths.__getitem__, callees[key]), default=0)
         known[key] = functions[key], _sum_of(functions[key].node, known)
+    called = (_called(node) for graph in protos.graphs_in(model.graph) for node in graph.node)
+    if (depth := max((depths.get(key, 0) for key in called), default=0)) > _MOST_DEPTH:
+        raise InvalidInput(
+            f"the model nests calls of functions {depth} deep, over ONNX Runtime's limit of"
+            f" {_MOST_DEPTH}"
+        )
     total = _sum_of(model.graph.node, known)
     return Extent(total[_NODES], total[_BYTES])
 

@@ -9,14 +9,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import onnx_ir as ir
+from onnx_ir.convenience import get_const_tensor
 
 from onnxweave.analysis.case import Shapes
+from onnxweave.analysis.constants import LARGEST_FOLDED, evaluate_constant
 from onnxweave.analysis.dependences import all_graphs, all_nodes, subgraphs
 from onnxweave.analysis.facts import Facts
+from onnxweave.analysis.weights import read_tensor
 from onnxweave.errors import Unsupported
+from onnxweave.kernels import dtypes
 from onnxweave.model.limits import FREE_ELEMENTS, MOST_INPUT_ELEMENTS, gigabytes, memory_bytes, span
 
-_FREE_TOTAL = 4 * FREE_ELEMENTS
+# Elements in one constant, and in all. ONNX's own VGG-19 makes its weights with ConstantOfShape.
+_FREE_CONSTANTS = 2**27, 2**28
+_FOLDED_TIMES = 4  # Such a constant stays in memory for the whole job, so it counts this often.
+_FREE_TENSORS = 2**30  # Elements in all others.
 # For each element of the weights: in one constant, and in all. Unpacking 4 bits takes many steps.
 _CONSTANT_FACTORS = 16, 256
 # For each element of the inputs and the weights: in one tensor, and in all that outgrow them.
@@ -27,6 +34,7 @@ _GENERATING_BYTES = 16
 _FIRST_COPIES = 4, 12
 _FURTHER_COPIES = 1, 3  # Such a size has one sample.
 _MOST_FLAGS = 8
+_MOST_AXES = 64
 # What a node that breaks its schema may raise. ORT has not seen it yet, and will name the fault.
 _MALFORMED = ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError
 
@@ -34,14 +42,14 @@ _MALFORMED = ArithmeticError, AssertionError, AttributeError, LookupError, TypeE
 def check_constants(graph: ir.Graph) -> None:
     """Those that are computed from weights alone, which ORT and `Facts` work out on sight."""
     weights, total = _weights(graph), 0
-    most = max(FREE_ELEMENTS, _CONSTANT_FACTORS[0] * weights)
-    most_in_all = max(_FREE_TOTAL, _CONSTANT_FACTORS[1] * weights)
-    facts = Facts(graph, {})
+    most = max(_FREE_CONSTANTS[0], _CONSTANT_FACTORS[0] * weights)
+    most_in_all = max(_FREE_CONSTANTS[1], _CONSTANT_FACTORS[1] * weights)
+    facts = _LikelyFacts(graph, {})
     for value in _as_added(graph, facts):
         kind = facts.types.get(value)
         if not (kind and value in facts.constant and isinstance(count := kind.count, int)):
             continue
-        total += max(count, 0)
+        total += max(count, 0) * (_FOLDED_TIMES if count <= LARGEST_FOLDED else 1)
         if count > most:
             problem = f"has {count:,} elements, over the limit of {most:,}"
         elif total > most_in_all:
@@ -74,12 +82,26 @@ def can_run(graph: ir.Graph, shapes: Shapes) -> bool:
     return not _Sizes(graph, shapes).problem(shapes, _FIRST_COPIES)
 
 
+class _LikelyFacts(Facts):
+    """A short constant may be a size, so any operator is evaluated for one. No result uses it."""
+
+    def _fold(self, node: ir.Node) -> None:
+        kinds = [self.types.get(value) for value in node.outputs]
+        is_short = kinds[0] and isinstance(count := kinds[0].count, int) and count <= _MOST_AXES
+        if node.op_type == "Constant" and (tensor := get_const_tensor(node.outputs[0])) is not None:
+            results = [read_tensor(tensor)] if is_short and tensor.dtype in dtypes.ALL else []
+        else:
+            inputs = [self.contents(value) for value in node.inputs]
+            results = evaluate_constant(node, self.opsets, inputs, kinds, bool(is_short))
+        self._contents.update(zip(node.outputs, results, strict=False))
+
+
 class _Sizes:
     def __init__(self, graph: ir.Graph, typical: Shapes) -> None:
         self._graph, self._weights, self._memory = graph, _weights(graph), memory_bytes()
-        self._facts = facts = Facts.of(graph, typical)
+        self._facts = facts = _LikelyFacts(graph, typical)
         self._inputs = {str(value.name): value for value in graph.inputs}
-        made = (value for node in all_nodes(graph) for value in node.outputs)
+        made = list(_as_added(graph, facts))
         self._made = [v for v in made if v in facts.types and v not in facts.constant]
 
     def problem(self, shapes: Shapes, copies: tuple[int, int]) -> str | None:
@@ -153,7 +175,7 @@ class _Sizes:
 
 def _outgrowing(made: dict[ir.Value, tuple[int, ...]], given: int) -> str | None:
     most, total = max(FREE_ELEMENTS, _RUN_FACTORS[0] * given), 0
-    most_in_all = max(4 * _FREE_TOTAL, _RUN_FACTORS[1] * given)
+    most_in_all = max(_FREE_TENSORS, _RUN_FACTORS[1] * given)
     reason = f"for a model with {given:,} in its inputs and weights"
     for value, shape in made.items():
         total += count if (count := math.prod(shape)) > given else 0
