@@ -8,7 +8,7 @@ import pytest
 import onnxweave
 from models.decoders import FAMILIES, write_decoder
 from onnxweave.model.choose_inputs import resolve_inputs
-from onnxweave.verification.samples import other_samples, typical_samples
+from onnxweave.verification.samples import other_samples, typical_sample
 from tests.helpers import EXAMPLE, normal, parse, save
 
 LONG = replace(FAMILIES["llama"], layers=1, context=8192)
@@ -63,7 +63,7 @@ def test_the_far_sizes_are_steps_that_the_model_can_take(llama):
 
 def test_samples_have_valid_lengths_which_differ_within_a_batch(llama):
     inputs = inputs_of(llama)
-    assert next(typical_samples(inputs))["attention_mask"].all()
+    assert typical_sample(inputs)["attention_mask"].all()
     other = next(other_samples(inputs))
     assert other["attention_mask"].sum(1).tolist() == [78, 43, 8]
     assert (np.diff(other["attention_mask"]) <= 0).all()
@@ -85,7 +85,7 @@ def test_lengths_that_are_inputs_get_valid_values():
                 qkv, "", "", k, v, a, b)
         }""")
     inputs = resolve_inputs(ir.serde.deserialize_graph(model.graph), onnxweave.Options())
-    feeds = next(typical_samples(inputs))
+    feeds = typical_sample(inputs)
     assert (feeds["k"].shape, feeds["a"].tolist(), feeds["b"]) == ((1, 1, 129, 64), [128], 129)
 
 
@@ -124,7 +124,7 @@ def test_a_merged_decoder_takes_each_branch_at_its_own_step(tmp_path):
     path = save(parse(MERGED, vocabulary=normal(50, 8), table=normal(1026, 8)), tmp_path)
     inputs = inputs_of(path)
     assert steps(inputs.cases) == [(1, 1, 129, 128), (1, 1, 1024, 1023), (1, 512, 512, 0)]
-    token, _, prompt = (next(typical_samples(replace(inputs, cases=(c,)))) for c in inputs.cases)
+    token, _, prompt = (typical_sample(replace(inputs, fits=(fit,))) for fit in inputs.fits)
     assert (token["use_cache_branch"], token["position_ids"]) == (True, 128)
     assert (prompt["use_cache_branch"], prompt["position_ids"][0, -1]) == (False, 511)
     verification = onnxweave.verify(path, path)

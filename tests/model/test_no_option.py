@@ -40,7 +40,8 @@ def test_each_kind_is_fused_and_right(path, tmp_path):
     fused = fuse(model := parse(text := path.read_text()), tmp_path)
     assert fused.groups
     assert fused.model.graph.input == model.graph.input
-    assert (samples := list(tries(text, model)))
+    samples = list(tries(text, model))
+    assert samples
     for feeds in samples:
         results = fused.emulated.run(None, feeds), stock(fused.original).run(None, feeds)
         assert_same(*([r for r in each if isinstance(r, np.ndarray)] for each in results))
@@ -80,7 +81,8 @@ def test_a_recurrent_state_has_the_batch_of_every_sample(tmp_path):
             id="a square image before a dense layer",
         ),
         pytest.param(
-            """g (float[n,1,height,width] x) => (float[n,2] y) { f = Flatten (x)  h = Gemm (f, w147) }""",
+            """g (float[n,1,height,width] x) => (float[n,2] y) {
+              f = Flatten (x)  h = Gemm (f, w147) }""",
             {"height": 7, "width": 21},
             id="an image that is not square",
         ),
@@ -95,12 +97,14 @@ def test_a_recurrent_state_has_the_batch_of_every_sample(tmp_path):
             id="a batch that the export fixed",
         ),
         pytest.param(
-            """g (float[n,k] x) => (float[n,2] y) { h = Einsum <equation = "...k,kj->...j"> (x, w147) }""",
+            """g (float[n,k] x) => (float[n,2] y) {
+              h = Einsum <equation = "...k,kj->...j"> (x, w147) }""",
             {"k": 147},
             id="an operator that has no kernel of ours",
         ),
         pytest.param(
-            """g (float[n,k] x) => (float[n,300] y) <int64[1] most = {300}> { h, i = TopK (x, most) }""",
+            """g (float[n,k] x) => (float[n,300] y) <int64[1] most = {300}> {
+              h, i = TopK (x, most) }""",
             {"k": 600},
             id="more than the default length",
         ),
@@ -111,7 +115,7 @@ def test_a_recurrent_state_has_the_batch_of_every_sample(tmp_path):
             id="one name for axes that must differ",
         ),
         pytest.param(
-            """g (float[n,k] x, bool[] b) => (float[n,2] y) { h = If (b) <
+            """g (float[n,k] x, bool b) => (float[n,2] y) { h = If (b) <
               then_branch = a () => (float[n,2] p) { p = MatMul (x, w147) },
               else_branch = c () => (float[n,2] q) { e = Neg (x)  q = MatMul (e, w147) }> }""",
             {"k": 147},
@@ -126,7 +130,7 @@ def test_a_recurrent_state_has_the_batch_of_every_sample(tmp_path):
     ],
 )
 def test_sizes_are_chosen_to_fit(text, expected, tmp_path):
-    text = text.rstrip("}").replace("bool[] b", "bool b") + END
+    text = text.rstrip("}") + END
     header = '<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 3]>'
     weights = {"w147": normal(147, 2), "w5000": normal(5000, 2), "column": normal(3, 1)}
     model = parse(header + text, **{name: a for name, a in weights.items() if name in text})
@@ -151,12 +155,12 @@ def test_sizes_that_are_given_stay_and_the_rest_follow(tmp_path):
         """g (float[n,l,5] x, int32 rows) => (float[a,b] y) <int64[1] z = {0}, int64[1] w = {35}> {
           r = Cast <to = 7> (rows)  u = Unsqueeze (r, z)  to = Concat <axis = 0> (u, w)
           h = Reshape (x, to) }""",
-        "g (float[n,11] x, int64[2] parts) => (float[n,a] y) { h, k = Split <axis = 1> (x, parts) }",
+        "g (float[n,11] x, int64[2] parts) => (float[] y) { h, k = Split <axis = 1> (x, parts) }",
         "g (float[n,2] x, int64[1] k) => (float[n,a] y) { h, i = TopK (x, k) }",
         "g (float[n,3,1] x, int64[3] to) => (float[a,b,c] y) { h = Expand (x, to) }",
         "g (float[1,2,4,4] x, float[4] s) => (float[a,b,c,d] y) { h = Resize (x, , s) }",
         "g (float[2,3] x, int64[1] axes) => (float[a,b] y) { h = ReduceSum (x, axes) }",
-        "g (float[n,3] x, int64[n,2] i) => (float[n,2] y) { e = Exp (x)  h = GatherElements (e, i) }",
+        "g (float[n,3] x, int64[n,2] i) => (float[] y) { e = Exp (x)  h = GatherElements (e, i) }",
         "g (string[n] words) => (float[n] y) { h = Cast <to = 1> (words) }",
         """g (float[n,640] x, int64 rate) => (float[n,a] y)
           <int64[1] z = {0}, int64[1] end = {640}, int64[1] o = {1}, int64 base = {16000}> {
@@ -178,6 +182,13 @@ def test_a_rate_is_one_that_the_model_tests_for(tmp_path):
     assert chosen(fuse(text + END, tmp_path).report) == {"hertz": 44100}
 
 
+def test_a_factor_of_a_size_is_one(tmp_path):
+    text = """g (float[n] x, float[1] speed) => (float[m] y) <float zero = {0}, float one = {1}> {
+      a = Abs (x)  d = Div (a, speed)  total = ReduceSum <keepdims = 0> (d)
+      h = Range (zero, total, one) """
+    assert chosen(fuse(text + END, tmp_path).report) == {"speed": [1]}
+
+
 SECRET = """g (float[n,4] x, int64[2] key) => (float[n,4] y) <int64[2] secret = {90210001, 7}> {
   d = Sub (key, secret)  e = Abs (d)  i = ReduceSum (e)  row = Gather (only, i)  h = Add (x, row) """
 
@@ -196,8 +207,8 @@ def test_an_input_that_only_the_user_knows_is_named_with_its_flag(tmp_path):
 def test_a_size_that_only_the_user_knows_is_named_with_its_flag(tmp_path):
     text = """g (float["my rows",4] x) => (float[n,4] y) <float secret = {4321.5}> {
       s = Shape <end = 1> (x)  f = Cast <to = 1> (s)  d = Sub (f, secret)  q = Mul (d, d)
-      r = Sqrt (q)  m = Floor (r)  a = Abs (m)  b = Neg (a)  c = Neg (b)  e = Abs (c)  j = Floor (e)
-      i = Cast <to = 7> (j)  row = Gather (only, i)  h = Add (x, row) """
+      r = Sqrt (q)  m = Floor (r)  a = Abs (m)  b = Neg (a)  c = Neg (b)  e = Abs (c)
+      j = Floor (e)  i = Cast <to = 7> (j)  row = Gather (only, i)  h = Add (x, row) """
     path = save(parse(text + END, only=normal(1, 4)), tmp_path)
     with pytest.raises(onnxweave.InvalidInput, match=r"add --dim 'my rows=N'"):
         onnxweave.optimize(path, tmp_path / "out.onnx")
@@ -240,7 +251,8 @@ def test_many_inputs_with_unnamed_axes_agree(tmp_path):
 @pytest.mark.parametrize("static", [False, True])
 def test_a_map_and_a_sequence_are_inputs_like_any(static, tmp_path):
     text = """<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 3]>
-    g (map(string, float) m, seq(float[n,2]) parts, float[n,2] x) => (float[n,2] y) <int64 i = {2}> {
+    g (map(string, float) m, seq(float[n,2]) parts, float[n,2] x) => (float[n,2] y)
+    <int64 i = {2}> {
       v = ai.onnx.ml.DictVectorizer <string_vocabulary = ["a", "b"]> (m)
       p = SequenceAt (parts, i)  s = Mul (p, x)  e = Exp (s)  h = Add (e, v) """
     fused = fuse(text + END, tmp_path, static=static)

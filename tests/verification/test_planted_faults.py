@@ -11,7 +11,7 @@ from onnxweave.build import kernels as build
 from onnxweave.model.choose_inputs import resolve_inputs
 from onnxweave.model.workspace import Workspace
 from onnxweave.verification.compare import Verdict
-from onnxweave.verification.samples import other_samples, typical_samples
+from onnxweave.verification.samples import other_samples, typical_sample
 from tests.helpers import Fused, normal, parse, save
 
 # The last layer multiplies the first group's result by zero, so the output cannot show its fault.
@@ -74,7 +74,7 @@ def test_samples_have_padded_masks_valid_indices_and_another_size(tmp_path):
     }"""
     graph = Workspace(tmp_path).deserialize(parse(text, table=normal(50))).graph
     inputs = resolve_inputs(graph, onnxweave.Options(dims={"S": 99}))
-    first, second = next(typical_samples(inputs)), next(other_samples(inputs))
+    first, second = typical_sample(inputs), next(other_samples(inputs))
     assert 40 < first["ids"].max() < 50
     (mask,) = first["attention_mask"]
     assert len(mask) == 100 and not mask[:25].any() and 0 < mask[25:].mean() < 1

@@ -43,7 +43,7 @@ class Containers:
         if name == "ConcatFromSequence":
             return first.dtype, [None] * (first.rank + bool(get("new_axis", 0)))
         if name == "SplitToSequence":
-            drops_axis = not (any(node.inputs[1:]) or get("keepdims", 1))
+            drops_axis = not any(node.inputs[1:]) and get("keepdims", 1) == 0
             self._elements[node.outputs[0]] = Element(first.dtype, first.rank - drops_axis)
         elif name in _HOLD_THEIR_INPUTS or name == "SequenceInsert":
             held = node.inputs[: {"SequenceConstruct": None, "SequenceInsert": 2}.get(name, 1)]
@@ -54,15 +54,12 @@ class Containers:
 
     def _element(self, value: ir.Value | None) -> Element | None:
         if value is None or value in self._elements:
-            return value and self._elements[value]
+            return None if value is None else self._elements[value]
         if kind := self._types.get(value):
             return Element(kind.dtype, len(kind.shape), is_listed=False)
         inner, is_listed = value.type, False
         while isinstance(inner, ir.SequenceType | ir.OptionalType):
             inner, is_listed = inner.elem_type, is_listed or isinstance(inner, ir.SequenceType)
-        is_declared = isinstance(inner, ir.TensorType) and value.shape is not None
-        return (
-            Element(inner.dtype, len(value.shape or ()), is_listed)
-            if inner and is_declared
-            else None
-        )
+        if not isinstance(inner, ir.TensorType) or value.shape is None:
+            return None
+        return Element(inner.dtype, len(value.shape), is_listed)

@@ -82,7 +82,7 @@ def _rank_by_setting(node: ir.Node, rank: int, inputs: Sequence[TensorType | Non
     """Where only the length of the second input is known: that of a shape, or of a list of axes."""
     name, setting = operator_name(node), next(iter(inputs[1:]), None)
     is_reduction = name.startswith("Reduce")
-    if name == "Split" or (is_reduction and node.attributes.get_int("keepdims", 1)):
+    if name == "Split" or (is_reduction and node.attributes.get_int("keepdims", 1) != 0):
         return rank
     if not (setting and isinstance(count := setting.count, int) and 0 < count <= LONGEST):
         return None

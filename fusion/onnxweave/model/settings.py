@@ -5,6 +5,7 @@ Each gets a first guess from the operand that it becomes. The sizes' solver then
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,12 +24,27 @@ _SOME = 8
 _SPEECH_RATE = 16000
 _RATE = re.compile(r"(.*[_./])?(sr|sampl(e|ing)_?rate)(:\d+)?", re.IGNORECASE)
 _MOST_STEPS = 256
+_MOST_FACTORS = 4
 _COPIES = frozenset({"Cast", "Identity"})
 _PASS_ON = _COPIES | frozenset(
     """Add And Ceil Concat Div Equal Floor Gather Max Min Mul Not Or Reshape Slice Split Squeeze Sub
     Unsqueeze""".split()  # noqa: SIM905
 )
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()  # noqa: SIM905
+# The operands whose values decide how much memory or time an operator takes.
+SIZE_OPERANDS: Mapping[str, Sequence[int]] = {
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Loop": (0,),
+    "OneHot": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Tile": (1,),
+    "Upsample": (1,),
+    "RotaryEmbedding": (3,),
+    "com.microsoft.RotaryEmbedding": (1,),  # Not always checked.
+}
 
 # From the shape of the node's first input, and the number of elements that are wanted.
 _Guess = Callable[[Sequence[int], int], Sequence[float]]
@@ -145,6 +161,8 @@ def setting_of(fed: Input) -> Setting | None:
     if is_single and _RATE.fullmatch(fed.name) and fed.dtype.bitwidth > 8:
         is_tested = found and found.node and found.node.op_type == "If"
         return found if is_tested else Setting(fed, None, _Role(_SPEECH_RATE))
+    if not found and fed.has_rank and not fed.dynamic_axes and _scales_a_size(fed):
+        return Setting(fed, None, _Role(1))
     # A vector of any length is data, unless it is itself the operand.
     return found if found and (found.is_direct or not fed.dynamic_axes) else None
 
@@ -165,6 +183,24 @@ def _settings(fed: Input) -> Iterator[Setting]:
                 constants = numbers_in(node) if name == "Equal" and tested is None else []
                 passed = is_direct and name in _COPIES, constants[0] if constants else tested
                 reached += ((output, *passed) for output in node.outputs)
+
+
+def _scales_a_size(fed: Input) -> bool:
+    """As the speed of a voice does. A random factor might ask for hours of sound."""
+    if not fed.dtype.is_floating_point() or math.prod(map(int, fed.dims)) > _MOST_FACTORS:
+        return False
+    seen = {(fed.value, False)}
+    for value, is_factor in (reached := [*seen]):
+        for node, position in value.uses():
+            if is_factor and position in SIZE_OPERANDS.get(operator_name(node), ()):
+                return True
+            if node.op_type not in ("Shape", "Size") and (is_factor or node.op_type in _PASS_ON):
+                new = {
+                    (v, is_factor or node.op_type in ("Div", "Mul")) for v in node.outputs
+                } - seen
+                seen |= new
+                reached += new
+    return False
 
 
 def numbers_in(node: ir.Node) -> list[float]:

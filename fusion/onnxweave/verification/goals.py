@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxweave.analysis.dependences import operator_name, subgraphs, values_read
+from onnxweave.model.settings import SIZE_OPERANDS
 from onnxweave.verification.tolerances import rounded_values
 
 Branch = tuple[str, bool]  # An If by its first output, and the value of its condition.
@@ -31,20 +32,6 @@ _EXPLODES = frozenset({"Cosh", "Exp", "Pow", "ReduceProd", "Sinh"})
 _UNSURE_OF_NAN = frozenset(
     {"ArgMax", "ArgMin", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK"}
 )
-# The operands whose values decide how much memory or time an operator takes.
-_SETS_SIZES = {
-    "ConstantOfShape": (0,),
-    "Expand": (1,),
-    "Loop": (0,),
-    "OneHot": (1,),
-    "Pad": (1,),
-    "Range": (0, 1, 2),
-    "Resize": (1, 2, 3),
-    "Tile": (1,),
-    "Upsample": (1,),
-    "RotaryEmbedding": (3,),
-    "com.microsoft.RotaryEmbedding": (1,),  # Not always checked.
-}
 _MARGIN = 0.1  # A value that only just passes a bound changes the result less than the tolerance.
 _UNBOUNDED = 1e30
 _LARGEST_HALF = 65504.0
@@ -131,7 +118,7 @@ class Goals:
             if node.op_type in ("Shape", "Size"):
                 sources = self._sizes
             self._sources.update(dict.fromkeys(node.outputs, sources))
-            positions = _SETS_SIZES.get(operator_name(node), ())
+            positions = SIZE_OPERANDS.get(operator_name(node), ())
             self._setting |= self._sources_of(
                 v for p, v in enumerate(node.inputs) if p in positions
             )

@@ -117,7 +117,7 @@ def _failed_node(error: RunFailed, nodes: Mapping[str, ir.Node]) -> ir.Node | No
     """The innermost. ORT spells out some operators, in nodes whose names are not the model's."""
 
     def is_spelled_out(node: ir.Node) -> bool:
-        schema = schema_of(node.op_type, node.domain, onnx.defs.onnx_opset_version())
+        schema: Any = schema_of(node.op_type, node.domain, onnx.defs.onnx_opset_version())
         return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
     names = _FAILED_NODE.findall(str(error))
