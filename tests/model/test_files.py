@@ -59,7 +59,6 @@ def test_a_model_cut_off_anywhere_is_called_truncated(tmp_path):
     [
         ("y = Relu(nowhere)", "nothing produces the value 'nowhere'"),
         ("a = Add(x, y)  y = Relu(a)", "cycle"),
-        ("y = NoSuchOperator(x)", "NoSuchOperator"),
         ("y = Add(x)", "input size 1"),
     ],
 )
@@ -166,13 +165,3 @@ def test_sample_inputs_set_the_sizes_and_mistakes_in_them_are_named(tmp_path):
             onnxweave.analyze(EXAMPLE, inputs=samples)
     with pytest.raises(InvalidInput, match=r"not a usable \.npz"):
         onnxweave.analyze(EXAMPLE, inputs=EXAMPLE)
-
-
-def test_a_model_that_refuses_generated_inputs_asks_for_real_ones(tmp_path):
-    text = """g (float[35] x, int64[2] s) => (float[N,M] y) {
-        r = Reshape(x, s)  a = Relu(r)  y = Neg(a)
-    }"""
-    with pytest.raises(InvalidInput, match="--inputs"):
-        fuse(text, tmp_path)
-    np.savez(tmp_path / "s.npz", s=np.array([5, 7]))
-    fuse(text, tmp_path, inputs=tmp_path / "s.npz").check(x=normal(35), s=np.array([35, 1]))

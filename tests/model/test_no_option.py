@@ -190,7 +190,8 @@ def test_a_factor_of_a_size_is_one(tmp_path):
 
 
 SECRET = """g (float[n,4] x, int64[2] key) => (float[n,4] y) <int64[2] secret = {90210001, 7}> {
-  d = Sub (key, secret)  e = Abs (d)  i = ReduceSum (e)  row = Gather (only, i)  h = Add (x, row) """
+  d = Sub (key, secret)  e = Abs (d)  i = ReduceSum (e)  row = Gather (only, i)
+  h = Add (x, row) """
 
 
 def test_an_input_that_only_the_user_knows_is_named_with_its_flag(tmp_path):
@@ -221,6 +222,15 @@ def test_a_rank_that_the_graph_implies_lets_the_readers_be_fused(tmp_path):
     assert fused.groups == [{"e", "h", "t", "y"}]
     assert not fused.model.graph.input[0].type.tensor_type.HasField("shape")
     fused.check(x=normal(2, 3, 5))
+
+
+def test_a_dense_layer_gives_a_matrix_whatever_it_is_given(tmp_path):
+    fused = fuse(
+        parse("g (float[] x) => (float[] y) { h = Gemm (x, w) " + END, w=normal(5, 3)), tmp_path
+    )
+    assert fused.groups == [{"t", "y"}]
+    fused.check(x=normal(2, 5))
+    fused.check(x=normal(5))
 
 
 def test_a_rank_that_nothing_implies_is_found_by_running(tmp_path):

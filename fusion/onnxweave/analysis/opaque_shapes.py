@@ -68,6 +68,8 @@ def infer(
             padded[place] = padded[place] or (x.dtype, [None] * (rank or len(x.shape)))
         if (rank := _rank_by_setting(node, len(x.shape), inputs)) is not None:
             padded = [kind or (x.dtype, [None] * rank) for kind in padded]
+    if not any(padded) and (partial := _by_other_inputs(node, inputs)):
+        padded = [partial]
     return [kind or declared(value) for kind, value in zip(padded, node.outputs, strict=True)]
 
 
@@ -89,6 +91,16 @@ def _rank_by_setting(node: ir.Node, rank: int, inputs: Sequence[TensorType | Non
     if (is_reduction or name == "Squeeze") and count == 1 <= rank:  # Two axes may be the same.
         return rank - 1
     return {"Expand": max(rank, count), "Reshape": count, "Unsqueeze": rank + count}.get(name)
+
+
+def _by_other_inputs(node: ir.Node, inputs: Sequence[TensorType | None]) -> Partial | None:
+    """Where one has no known rank. Concat passes over those that are empty, of whatever rank."""
+    for kind in filter(None, inputs if len(node.outputs) == 1 else ()):
+        if operator_name(node) == "Gemm":
+            return kind.dtype, [None, None]
+        if operator_name(node) == "Concat" and isinstance(kind.count, int) and kind.count:
+            return kind.dtype, [None] * len(kind.shape)
+    return None
 
 
 def _of_channels_last(

@@ -31,10 +31,12 @@ def implied_rank(value: ir.Value) -> int | None:
 
 
 def likely_rank(value: ir.Value) -> int | None:
-    """One to try first: that which a later value is declared with, or a later reader implies."""
+    """One to try first: that which a later reader is meant for, or a later value declares."""
     for reached in _of_same_rank(value, through_broadcasts=True):
-        if (rank := _rank(reached)) is not None or (rank := implied_rank(reached)) is not None:
-            return rank
+        rules = ((_HINTS.get(operator_name(node)), node, place) for node, place in reached.uses())
+        ranks = [*(rule(node, place) for rule, node, place in rules if rule), _rank(reached)]
+        if known := [rank for rank in ranks if rank is not None]:
+            return known[0]
     return None
 
 
@@ -92,8 +94,7 @@ def _like_weights(place: int) -> _Rule:
 
 
 def _like_others(node: ir.Node, position: int) -> int | None:
-    shapes = (shape for shape in map(_shape, node.inputs) if shape is not None)
-    return next((len(shape) for shape in shapes if 0 not in shape), None)  # ORT skips empty ones.
+    return next((rank for rank in map(_rank, node.inputs) if rank is not None), None)
 
 
 def _of_einsum(node: ir.Node, position: int) -> int | None:
@@ -106,12 +107,12 @@ _RULES: Mapping[str, _Rule] = {
     **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], _as_long_as("kernel_shape", 2)),
     **dict.fromkeys(["GRU", "LSTM", "RNN"], _fixed(3)),
     **dict.fromkeys(["DepthToSpace", "RoiAlign", "SpaceToDepth"], _fixed(4)),
-    "Concat": _like_others,
     "Einsum": _of_einsum,
-    "Gemm": _fixed(2),  # ORT's kernel would take a vector, but a model with one does not load.
     "Pad": _of_list(1, per_axis=2, axes_place=3),
     "QLinearConv": _like_weights(3),
     "Resize": _of_list(-1),
     "Tile": _of_list(1),
     "Transpose": _as_long_as("perm"),
 }
+# ORT also takes a vector for Gemm, and an empty tensor of any rank for Concat.
+_HINTS: Mapping[str, _Rule] = {**_RULES, "Concat": _like_others, "Gemm": _fixed(2)}
