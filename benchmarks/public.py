@@ -31,8 +31,10 @@ from models.public import SETS, PublicModel, public_models
 OPTIMISED, REFUSED, WRONG, CRASHED = OUTCOMES = "optimised", "refused", "wrong", "crashed"
 NOT_RUN = "not run by ORT"
 
+_ALSO = "with a fused group", "right only within its own noise"
 _GOAL = 0.99
 _MOST_SECONDS = 1800
+_RERUNS = 8
 _TOLERANCES = {2: 1e-2, 4: 1e-3, 8: 1e-3}  # Relative L2, by the bytes of a float.
 _RANDOM = re.compile("Bernoulli|Multinomial|Random.*")
 _READERS: dict[str, tuple[Any, Any]] = {
@@ -46,6 +48,7 @@ class Outcome(NamedTuple):
     kind: str
     detail: str = ""
     groups: int = 0
+    is_noisy: bool = False
 
 
 def judge(model: PublicModel, folder: Path, tell: Connection | None = None) -> Outcome:
@@ -69,10 +72,40 @@ def judge(model: PublicModel, folder: Path, tell: Connection | None = None) -> O
     is_random |= any(differences(again, expected))
     try:
         session = onnxweave.session(fused, "emulator")  # With ORT's optimiser, as users have it.
-        problem = next(differences(session.run(None, feeds), expected, is_random), "")
+        actual = session.run(None, feeds)
     except Exception as error:
-        problem = f"it does not run: {error}"
+        return Outcome(WRONG, f"it does not run: {error}")
+    problem = next(differences(actual, expected, is_random), "")
+    if problem and (noise := _within_noise(actual, expected, _nudged_runs(model.path, feeds))):
+        return Outcome(OPTIMISED, f"{problem}, but {noise}", len(report["groups"]), is_noisy=True)
     return Outcome(WRONG if problem else OPTIMISED, problem, len(report["groups"]))
+
+
+def _nudged_runs(path: Path, feeds: dict[str, Any]) -> list[list[Any]]:
+    """The original's results when its fp32 inputs move by two units in the last place."""
+    session, rng = _plain_session(path), np.random.default_rng(0)
+
+    def nudged(item: Any) -> Any:
+        if getattr(item, "dtype", None) != np.float32:
+            return item
+        return np.asarray(item * (1 + rng.choice([-1, 1], item.shape) * 2.0**-22), np.float32)
+
+    return [session.run(None, {n: nudged(a) for n, a in feeds.items()}) for _ in range(_RERUNS)]
+
+
+def _within_noise(actual: list[Any], expected: list[Any], reruns: list[list[Any]]) -> str:
+    """A quantised model amplifies rounding. No output may be further off than a rerun's is."""
+    noise = 0.0
+    for ours, theirs, *others in zip(actual, expected, *reruns, strict=True):
+        if not any(differences(ours, theirs)):
+            continue
+        kinds = {(np.shape(each), getattr(each, "dtype", None)) for each in (ours, theirs, *others)}
+        if len(kinds) > 1 or getattr(theirs, "dtype", None) != np.float32:
+            return ""
+        noise = max(float(np.linalg.norm(other - theirs)) for other in others)
+        if not np.linalg.norm(ours - theirs) <= noise:
+            return ""
+    return f"the original moves by {noise:.2g} when its inputs are rounded otherwise"
 
 
 def differences(actual: Any, expected: Any, only_shapes: bool = False) -> Iterator[str]:
@@ -146,7 +179,7 @@ def _apart(model: PublicModel) -> Outcome:
             pass
         process.kill()
         process.join()
-    if outcome.kind != NOT_RUN and (outcome.kind != OPTIMISED or model.set == "packages"):
+    if outcome.kind != NOT_RUN and (outcome.detail or model.set == "packages"):
         figures = f"{outcome.groups} groups, {time.monotonic() - start:.0f} s"
         print(f"{model.name}: {outcome.kind} ({figures}) {outcome.detail}", flush=True)
     return outcome
@@ -166,10 +199,10 @@ def main() -> int:
     rows: dict[str, Counter[str]] = defaultdict(Counter)
     with ThreadPoolExecutor(given.jobs) as pool:
         for model, outcome in zip(models, pool.map(_apart, models), strict=True):
-            counted = {outcome.kind: 1, "with a fused group": int(outcome.groups > 0)}
-            rows[model.set].update(counted)
+            also = zip(_ALSO, (outcome.groups > 0, outcome.is_noisy), strict=True)
+            rows[model.set].update([outcome.kind, *(column for column, holds in also if holds)])
     total = rows["All"] = sum(rows.values(), Counter[str]())
-    columns = NOT_RUN, *OUTCOMES, "with a fused group"
+    columns = NOT_RUN, *OUTCOMES, *_ALSO
     print(f"\n| Set | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for name, row in rows.items():
         print(f"| {name} | {' | '.join(str(row[column]) for column in columns)} |")

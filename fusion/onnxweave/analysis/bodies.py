@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxweave.analysis.contrib_shapes import Partial
 from onnxweave.analysis.dependences import operator_name, subgraphs
+from onnxweave.analysis.host_values import Array, is_symbolic
 from onnxweave.analysis.opaque_shapes import declared
 from onnxweave.kernels.loops import TensorType
 
@@ -38,8 +39,8 @@ def lasting_type(node: ir.Node, value: ir.Value, first: TensorType | None) -> Pa
     return (first.dtype, first.shape) if first and node.op_type == "Scan" else declared(value)
 
 
-def joined_outputs(node: ir.Node, types: Types) -> list[Partial | None]:
-    """What the branches of an If agree on."""
+def joined_outputs(node: ir.Node, types: Types, condition: Array | None) -> list[Partial | None]:
+    """What the branches of an If agree on, or what that gives which a known `condition` takes."""
     if operator_name(node) != "If":
         return [None] * len(node.outputs)
 
@@ -48,7 +49,11 @@ def joined_outputs(node: ir.Node, types: Types) -> list[Partial | None]:
             return None
         return a.dtype, [x if x == y else None for x, y in zip(a.shape, b.shape, strict=True)]
 
-    results = [dict(enumerate(map(types.get, body.outputs))) for body in subgraphs(node)]
+    branches = list(subgraphs(node))
+    if condition is not None and condition.size == 1 and not is_symbolic(condition):
+        taken = node.attributes.get("then_branch" if condition.item() else "else_branch")
+        branches = [taken.as_graph()] * 2 if taken else branches
+    results = [dict(enumerate(map(types.get, body.outputs))) for body in branches]
     return [joined(*(kinds.get(n) for kinds in results)) for n in range(len(node.outputs))]
 
 

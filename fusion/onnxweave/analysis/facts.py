@@ -233,9 +233,8 @@ class Facts:
         kinds = [None if value is None else self.types.get(value) for value in node.inputs]
         constants = [self._small_constant(value) for value in node.inputs]
         found = opaque_shapes.infer(node, self.opsets, kinds, constants)
-        found = [
-            a or b for a, b in zip(bodies.joined_outputs(node, self.types), found, strict=True)
-        ]
+        joined = bodies.joined_outputs(node, self.types, next(iter(constants), None))
+        found = [a or b for a, b in zip(joined, found, strict=True)]
         if taken_out := self._containers.add_node(node):
             found = [taken_out]
         found = contrib_shapes.with_cache_length(node, found, kinds, self.length)
