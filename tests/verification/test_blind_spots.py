@@ -316,3 +316,14 @@ def test_digits_that_orts_sigmoid_lacks_are_not_asked_for(tmp_path, output, last
 def test_an_approximate_operator_excuses_no_gross_error(tmp_path):
     text = BOUNDS.replace("@", "s = Sigmoid(x)  a = Mul(x, s)  @")
     assert problems(verified(tmp_path, text, "y = Min(a, big)", "y = Identity(a)")).strip()
+
+
+def test_tiny_probabilities_are_held_to_their_exact_values(tmp_path):
+    text = """g (float[4,64] x) => (float[4,64] y) <float far = {-13}, float off = {1.05}> {
+      t = Tanh(x)  a = Add(t, far)  @ }"""
+    fused = fuse(text.replace("@", "y = Sigmoid(a)"), tmp_path)
+    (ours,) = fused.emulated.run(None, {"x": (x := normal(4, 64))})
+    np.testing.assert_allclose(ours, 1 / (1 + np.exp(13 - np.tanh(x.astype(float)))), 1e-5)
+    assert not verified(tmp_path, text, "y = Sigmoid(a)", "b = Mul(a, off)  y = Sigmoid(b)")[
+        "passed"
+    ]

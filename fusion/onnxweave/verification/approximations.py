@@ -5,6 +5,7 @@ ORT's Sigmoid is right only to about 1e-7. Its Log at -30, or a TopK of many suc
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,30 @@ def with_other_approximations(
     models = [wide, *(_perturbed(wide, seed) for seed in range(_DRAWS))]
     try:
         return [Runner(each, workspace).run(feeds) for each in models]
+    except RunFailed:
+        return []
+
+
+def with_exact_sigmoids(
+    model: onnx.ModelProto, feeds: Feeds, workspace: Workspace
+) -> list[list[Any]]:
+    """The result with exp(-softplus(-x)) for each, which keeps the digits of a tiny probability."""
+
+    def spelled(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        if (node.domain, node.op_type) != ("", "Sigmoid"):
+            return [node]
+        names = [*node.input, *(f"{node.output[0]}/onnxweave_{n}" for n in range(3)), *node.output]
+        steps = zip(("Neg", "Softplus", "Neg", "Exp"), itertools.pairwise(names), strict=True)
+        return [helper.make_node(name, [source], [result]) for name, (source, result) in steps]
+
+    if all(node.op_type != "Sigmoid" for node in protos.all_nodes(model)):
+        return []
+    model = protos.copy(model)
+    holders: list[Any] = [*list(protos.all_graphs(model))[::-1], *model.functions]
+    for holder in holders:
+        protos.assign(holder.node, [part for node in holder.node for part in spelled(node)])
+    try:
+        return [Runner(model, workspace).run(feeds)]
     except RunFailed:
         return []
 

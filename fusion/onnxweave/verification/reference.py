@@ -16,7 +16,7 @@ from onnxweave.model import protos
 from onnxweave.model.normalise import normalise
 from onnxweave.model.precision import rounded_throughout, uses_types
 from onnxweave.model.workspace import Workspace
-from onnxweave.verification.approximations import with_other_approximations
+from onnxweave.verification.approximations import with_exact_sigmoids, with_other_approximations
 from onnxweave.verification.compare import HALF_TOLERANCE, Verdict, compare, differs_in_kind
 from onnxweave.verification.goals import compared_with
 from onnxweave.verification.noise import nudged_feeds, nudged_models
@@ -89,6 +89,9 @@ class Reference:
             near += lean(self._on_nudged_feeds(feeds, rng, directions, self._rounding))
             if not (verdict := compared()).is_discrete:
                 break  # Only an integer must meet its very value in a neighbour.
+        if verdict.problem and (exact := with_exact_sigmoids(self._model, feeds, self._workspace)):
+            near += lean(exact)
+            verdict = compared()
         if needs_far(verdict):
             far += lean(self._on_nudged_feeds(feeds, rng, [-1, 1], step))
             verdict = compared()
