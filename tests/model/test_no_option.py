@@ -92,6 +92,25 @@ def test_a_recurrent_state_has_the_batch_of_every_sample(tmp_path):
             id="a size far from the default",
         ),
         pytest.param(
+            """g (float[n,s] x) => (float[n,a,b] y) <int64[3] to = {0, -1, 2}> {
+              r = Reshape (x, to)  h = Add (r, w5000) }""",
+            {"s": 10000},
+            id="a table that is not meant to be broadcast over one position",
+        ),
+        pytest.param(
+            """g (seq(float[n,k]) s) => (float[n,2] y) <int64 i = {0}> {
+              x = SequenceAt (s, i)  h = MatMul (x, w147) }""",
+            {"k": 147},
+            id="in a sequence",
+        ),
+        pytest.param(
+            """g (float[n,c,height,width] x) => (float[n,c,a,b] y) <float[3] v = {1, 2, 3}> {
+              r = ai.onnx.ml.Binarizer (x)  s = SplitToSequence <axis = 1> (r)
+              p = ConcatFromSequence <axis = 1> (s)  h = InstanceNormalization (p, v, v) }""",
+            {"c": 3},
+            id="channels alone, where only a run can tell",
+        ),
+        pytest.param(
             "g (float[batch,2] x) => (float[batch,2] y) { h = Add (x, w147) }",
             {"batch": 147},
             id="a batch that the export fixed",
@@ -161,6 +180,12 @@ def test_sizes_that_are_given_stay_and_the_rest_follow(tmp_path):
         "g (float[1,2,4,4] x, float[4] s) => (float[a,b,c,d] y) { h = Resize (x, , s) }",
         "g (float[2,3] x, int64[1] axes) => (float[a,b] y) { h = ReduceSum (x, axes) }",
         "g (float[n,3] x, int64[n,2] i) => (float[] y) { e = Exp (x)  h = GatherElements (e, i) }",
+        """g (float[1,35] x, float[2] hw) => (float[a,b] y) {
+          s = Cast <to = 7> (hw)  h = Reshape (x, s) }""",
+        """g (float[n,l,4] x, int64[2,2] levels) => (float[n,a,4] y) <int64[1] last = {1}> {
+          parts = ReduceProd <keepdims = 0> (levels, last)  h, k = Split <axis = 1> (x, parts) }""",
+        """g (int64[n,l] ids) => (float[n,l] y) <int64 first = {50000}, float[2] table = {1, 2}> {
+          i = Sub (ids, first)  h = Gather (table, i) }""",
         "g (string[n] words) => (float[n] y) { h = Cast <to = 1> (words) }",
         """g (float[n,640] x, int64 rate) => (float[n,a] y)
           <int64[1] z = {0}, int64[1] end = {640}, int64[1] o = {1}, int64 base = {16000}> {
@@ -214,6 +239,32 @@ def test_a_size_that_only_the_user_knows_is_named_with_its_flag(tmp_path):
     with pytest.raises(onnxweave.InvalidInput, match=r"add --dim 'my rows=N'"):
         onnxweave.optimize(path, tmp_path / "out.onnx")
     assert fuse(path, tmp_path, dims={"my rows": 4321}).groups
+
+
+def test_a_given_size_that_does_not_fit_is_named(tmp_path):
+    path = save(parse((CASES[0].parent / "dynamic_channels.onnxtxt").read_text()), tmp_path)
+    with pytest.raises(onnxweave.InvalidInput, match="sizes that you gave, --dim channels=4"):
+        onnxweave.optimize(path, tmp_path / "out.onnx", dims={"channels": 4})
+
+
+def test_a_sequence_of_unequal_tensors_can_be_given(tmp_path):
+    text = """g (seq(float[?,?]) s) => (float[?,?] y) <int64 z = {0}, int64 o = {1}> {
+      a = SequenceAt (s, z)  b = SequenceAt (s, o)  m = MatMul (a, w)
+      h = Concat <axis = 0> (m, b) """
+    path, parts = save(parse(text + END, w=normal(3, 4)), tmp_path), [normal(2, 3), normal(5, 4)]
+    with pytest.raises(onnxweave.InvalidInput, match=r"\*\*\{'s.0': ...\}, \*\*\{'s.1'"):
+        onnxweave.optimize(path, tmp_path / "out.onnx")
+    np.savez(tmp_path / "s.npz", **{"s.0": parts[0], "s.1": parts[1]})
+    fused = fuse(path, tmp_path, inputs=tmp_path / "s.npz")
+    assert fused.groups
+    fused.check(s=parts)
+
+
+def test_a_category_is_one_that_the_encoder_lists(tmp_path):
+    text = """<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 3]>
+    g (string[n] s) => (float[n,2] y) {
+      h = ai.onnx.ml.OneHotEncoder <cats_strings = ["red", "green"], zeros = 0> (s) """
+    fuse(text + END, tmp_path).check(s=np.array(["green"], object))
 
 
 def test_a_rank_that_the_graph_implies_lets_the_readers_be_fused(tmp_path):

@@ -175,3 +175,35 @@ def test_nothing_is_written_if_no_barrier_helps(tmp_path, monkeypatch):
     with pytest.raises(onnxweave.Error, match="optimiser gets this model wrong"):
         fuse(KEEPDIMS, tmp_path)
     assert not (tmp_path / "fused.onnx").exists()
+
+
+def in_a_branch(condition):
+    return parse(
+        f"""g (float[N,8] x, int64 rate) => (float[N,8] z)
+        <float power = {{4}}, float eps = {{1e-5}}, int64 usual = {{16000}}, int64 many = {{99}}> {{
+          {condition}
+          z = If(is_usual) <then_branch = a () => (float[N,8] p) {{ p = Neg(x) }},
+                            else_branch = o () => (float[N,8] y) {{ {NORM.format(x="x")} }}> }}""",
+        w=normal(8),
+        b=normal(8, seed=1),
+    )
+
+
+OTHER_RATE = {"x": normal(200, 8), "rate": np.array(8000)}
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "feeds"),
+    [
+        (in_a_branch("is_usual = Equal(rate, usual)"), {}, OTHER_RATE),
+        (in_a_branch("k = Size(x)  is_usual = Less(k, many)"), {}, OTHER_RATE),
+        (parse(KEEPDIMS.replace("[4,4]", "[N,4]")), {"dims": {"N": 1}}, {"x": normal(4, 4)}),
+        (norm(width="C"), {}, {"x": normal(2, 1)}),
+    ],
+    ids=["another rate", "a longer input", "a square input", "a width of 1"],
+)
+def test_a_fault_that_the_plain_samples_miss_is_kept_out_too(model, options, feeds, tmp_path):
+    fused, expected = fuse(model, tmp_path, **options), stock(model).run(None, feeds)
+    ours = onnxweave.session(fused.path, "emulator")
+    for session in (ours, stock(fused.path, default_level())):
+        assert_same(session.run(None, feeds), expected, 1e-4)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,12 +10,14 @@ import onnx_ir as ir
 from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.index_bounds import index_checks
+from onnxweave.analysis.solver import leaves
 from onnxweave.kernels.loops import Shape
-from onnxweave.sizes import Size, equal, less, product
+from onnxweave.sizes import Expr, Size, equal, evaluate, less, product
 
 _Shapes = Sequence["Shape | None"]  # Of a node's inputs, and None past the last.
 _Rule = Callable[[ir.Node, _Shapes, Facts], Iterator[Size]]
 _MOST_INPUTS = 8
+_LONG = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,15 @@ class Demand:
     is_wish: bool = False
 
 
-def demands(graph: ir.Graph, facts: Facts, free: Container[Size]) -> Iterator[Demand]:
-    """In the order of the nodes. Sizes that are `free` are not meant to be broadcast from 1."""
+def demands(graph: ir.Graph, facts: Facts) -> Iterator[Demand]:
+    """In the order of the nodes. A size that can grow is not meant to be broadcast from 1."""
     for node in all_nodes(graph):
         if operator := facts.operators.get(node):
             found = (*operator.conditions(), *index_checks(node, facts))
             yield from (Demand(condition, node) for condition, _ in found)
             for source, target in operator.broadcasts():
                 pairs = zip(reversed(source), reversed(target), strict=False)
-                yield from (Demand(equal(*p), node, True) for p in pairs if p[0] in free)
+                yield from (Demand(equal(*p), node, True) for p in pairs if _can_grow(p[0]))
         elif rule := _RULES.get(operator_name(node)):
             kinds = (value and facts.types.get(value) for value in node.inputs)
             shapes = [*(kind.shape if kind else None for kind in kinds), *[None] * _MOST_INPUTS]
@@ -43,6 +45,11 @@ def demands(graph: ir.Graph, facts: Facts, free: Container[Size]) -> Iterator[De
         for value in node.outputs:
             if (value.is_graph_output() or node.op_type.endswith("Pool")) and value in facts.types:
                 yield from (Demand(less(0, size), node, True) for size in facts.types[value].shape)
+
+
+def _can_grow(size: Size) -> bool:
+    """The last token of a text, x[:, -1:], has a length that cannot."""
+    return isinstance(size, Expr) and evaluate(size, dict.fromkeys(leaves(size), _LONG)) > 1
 
 
 def _same(shape: Shape | None, wanted: Sequence[Size | None]) -> Iterator[Size]:
@@ -111,6 +118,12 @@ def _of_parts(node: ir.Node, shapes: _Shapes, facts: Facts) -> Iterator[Size]:
         yield equal(sum(parts.tolist()), x[axis])
 
 
+def _of_heads(node: ir.Node, shapes: _Shapes, _: Facts) -> Iterator[Size]:
+    heads = node.attributes.get_int("num_heads") or node.attributes.get_int("q_num_heads")
+    if heads and (query := shapes[0]) and len(query) == 3:
+        yield equal(query[2] % heads, 0)
+
+
 def _of_blocks(node: ir.Node, shapes: _Shapes, _: Facts) -> Iterator[Size]:
     block, x = node.attributes.get_int("blocksize", 1), shapes[0] or ()
     extents, step = (x[1:2], block**2) if node.op_type == "DepthToSpace" else (x[2:], block)
@@ -132,15 +145,16 @@ def _of_columns(node: ir.Node, shapes: _Shapes, facts: Facts) -> Iterator[Size]:
     yield equal(x[2], product(size // step + 1 for size, step in zip(room, strides, strict=True)))
 
 
-# For the operators that have no kernel of ours to tell.
+# For the operators that have no kernel of ours to tell, or none for their type.
 _RULES: Mapping[str, _Rule] = {
     **dict.fromkeys(["GRU", "LSTM", "RNN"], _of_recurrence),
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _of_blocks),
+    **dict.fromkeys(["Attention", "com.microsoft.MultiHeadAttention"], _of_heads),
     "Col2Im": _of_columns,
-    "ConvInteger": _of_channels(1),
+    **dict.fromkeys(["Conv", "ConvInteger"], _of_channels(1)),
     "ConvTranspose": _of_channels(1, is_transposed=True),
     "Einsum": _of_einsum,
-    "MatMulInteger": _of_depth(1),
+    **dict.fromkeys(["MatMul", "MatMulInteger"], _of_depth(1)),
     "QLinearConv": _of_channels(3),
     "QLinearMatMul": _of_depth(3),
     "SplitToSequence": _of_parts,

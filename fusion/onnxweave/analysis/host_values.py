@@ -100,10 +100,11 @@ def _view(_: object, inputs: Sequence[Array], operator: Operator | None) -> Arra
 
 
 def _product(node: ir.Node, inputs: Sequence[Array], _: object) -> Array:
-    if inputs[0].ndim != 1 or node.attributes.get_int("noop_with_empty_axes"):
+    axes = _concrete(inputs[1]).tolist() if inputs[1:] else node.attributes.get_ints("axes")
+    if not axes and node.attributes.get_int("noop_with_empty_axes"):
         raise UnknownValue
-    total = size_array([sizes.product(inputs[0])])
-    return total if node.attributes.get_int("keepdims", 1) else total.reshape(())
+    keeps = node.attributes.get_int("keepdims") != 0
+    return np.asarray(inputs[0].prod(tuple(axes) if axes else None, keepdims=keeps), object)
 
 
 _Rule = Callable[[ir.Node, Sequence[Array], "Operator | None"], Any]
@@ -119,6 +120,9 @@ ARITHMETIC: Mapping[str, Callable[..., Size]] = {
     "Mul": lambda a, b: a * b,
     "Div": _divide,
     "Neg": lambda a: -a,
+    "Abs": lambda a: sizes.maximum(a, -a),
+    "Less": sizes.less,
+    "Greater": lambda a, b: sizes.less(b, a),
     "Min": lambda *items: reduce(sizes.minimum, items),
     "Max": lambda *items: reduce(sizes.maximum, items),
     "Equal": _equal,
@@ -135,5 +139,5 @@ _RULES: Mapping[str, _Rule] = {
     "Gather": lambda node, inputs, _: np.take(
         inputs[0], _concrete(inputs[1]), node.attributes.get_int("axis", 0)
     ),
-    **dict.fromkeys(["Identity", "Reshape", "Squeeze", "Unsqueeze"], _view),
+    **dict.fromkeys(["Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"], _view),
 }

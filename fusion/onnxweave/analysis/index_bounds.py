@@ -36,10 +36,7 @@ _KEEPS_EVERY_ELEMENT = frozenset({"Cast", "Concat", "Expand", "Tile", "Transpose
 _MOVES = _KEEPS_EVERY_ELEMENT - {"Cast"} | {"ConstantOfShape", "Pad", "Slice", "Split"}
 _RULES: Mapping[str, Callable[..., Size]] = {
     **ARITHMETIC,
-    "Abs": lambda a: maximum(a, -a),
     "Mod": lambda a, b: a - b * ARITHMETIC["Div"](a, b),
-    "Less": less,
-    "Greater": lambda a, b: less(b, a),
     "LessOrEqual": lambda a, b: 1 - less(b, a),
     "GreaterOrEqual": lambda a, b: 1 - less(a, b),
 }

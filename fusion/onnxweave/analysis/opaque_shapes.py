@@ -31,6 +31,11 @@ _RANKS: Mapping[str, Sequence[int | None]] = {
     "STFT": (4,),
     "Tile": (None,),
 }
+# The last output of these is fp32 and has this rank, or else that of the input.
+_ML_FLOATS: Mapping[str, int | None] = {
+    **dict.fromkeys(["Normalizer", "Scaler"]),
+    **dict.fromkeys(["LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor"], 2),
+}
 _EXACT_STEP = 2.0**-8  # Multiples of it are subtracted without rounding.
 
 
@@ -68,6 +73,9 @@ def infer(
             padded[place] = padded[place] or (x.dtype, [None] * (rank or len(x.shape)))
         if (rank := _rank_by_setting(node, len(x.shape), inputs)) is not None:
             padded = [kind or (x.dtype, [None] * rank) for kind in padded]
+        if node.domain == "ai.onnx.ml" and node.op_type in _ML_FLOATS and x.shape:
+            rank = _ML_FLOATS[node.op_type] or len(x.shape)
+            padded[-1] = padded[-1] or (ir.DataType.FLOAT, [None] * rank)
     if not any(padded) and (partial := _by_other_inputs(node, inputs)):
         padded = [partial]
     return [kind or declared(value) for kind, value in zip(padded, node.outputs, strict=True)]

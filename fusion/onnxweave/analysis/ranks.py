@@ -22,34 +22,42 @@ _Rule = Callable[[ir.Node, int], "int | None"]  # Of the input at that position.
 
 def implied_rank(value: ir.Value) -> int | None:
     """The only rank with which ORT runs the graph. A body may never run, so it implies nothing."""
-    for reached in _of_same_rank(value, through_broadcasts=False):
+    for reached, more in _followers(value, through_broadcasts=False):
         for node, position in reached.uses():
             rule = _RULES.get(operator_name(node))
             if rule and node.graph is value.graph and (rank := rule(node, position)) is not None:
-                return rank
+                return rank - more if rank >= more else None
     return None
 
 
 def likely_rank(value: ir.Value) -> int | None:
     """One to try first: that which a later reader is meant for, or a later value declares."""
-    for reached in _of_same_rank(value, through_broadcasts=True):
+    for reached, more in _followers(value, through_broadcasts=True):
         rules = ((_HINTS.get(operator_name(node)), node, place) for node, place in reached.uses())
         ranks = [*(rule(node, place) for rule, node, place in rules if rule), _rank(reached)]
-        if known := [rank for rank in ranks if rank is not None]:
+        if known := [rank - more for rank in ranks if rank is not None and rank >= more]:
             return known[0]
     return None
 
 
-def _of_same_rank(value: ir.Value, through_broadcasts: bool) -> Iterator[ir.Value]:
-    found = [value]
-    for reached in found:
-        yield reached
+def _followers(value: ir.Value, through_broadcasts: bool) -> Iterator[tuple[ir.Value, int]]:
+    """It and the values whose rank follows from its own, each with how many axes it has more."""
+    found = [(value, 0)]
+    for reached, more in found:
+        yield reached, more
         for node, position in reached.uses() if len(found) < _MOST_STEPS else ():
             name, others = operator_name(node), (v for v in node.inputs if v is not reached)
             is_alone = through_broadcasts or all(_rank(other) == 0 for other in others)
-            keeps = (name in _KEEP_RANK and position == 0) or (name in FORMULAS and is_alone)
-            if keeps and node.outputs[0] not in found:
-                found.append(node.outputs[0])
+            if (name in _KEEP_RANK and position == 0) or (name in FORMULAS and is_alone):
+                found.append((node.outputs[0], more))
+            elif name == "Unsqueeze" and position == 0 and (added := _count_of_axes(node)):
+                found.append((node.outputs[0], more + added))
+
+
+def _count_of_axes(node: ir.Node) -> int:
+    shape = _shape(node.inputs[-1]) if len(node.inputs) > 1 else None
+    count = shape[0] if shape else len(node.attributes.get_ints("axes", ()))
+    return count if isinstance(count, int) else 0
 
 
 def _shape(value: ir.Value | None) -> ir.Shape | None:

@@ -24,6 +24,7 @@ _Numbers = NDArray[np.float64]  # Floats, because products of sizes may pass 2**
 _Range = dict[Expr, _Numbers]  # The candidates of the symbols that change together.
 
 _NEAR, _FAR, _FAR_OF_PAIRS = 1 << 12, 1 << 18, 1 << 9
+_LONGEST = 1 << 21  # Two minutes of speech.
 _MOST_CANDIDATES = 1 << 12  # That are tried on the other conditions.
 _MOST_SYMBOLS, _MOST_PAIRED = 8, 4  # Of one condition.
 _MENDS_OF_A_SYMBOL = 6
@@ -116,6 +117,9 @@ class Solver:
             grid = np.indices((_FAR_OF_PAIRS + 1,) * 2, np.float64).reshape(2, -1)
             pairs = itertools.combinations(symbols[:_MOST_PAIRED], 2)
             yield [dict(zip(pair, grid, strict=True)) for pair in pairs]
+            lengths = [symbol for symbol in symbols if symbol not in self._steady]
+            for first in range(_FAR, _LONGEST, _FAR) if len(lengths) == 1 else ():
+                yield [{lengths[0]: np.arange(float(first), first + _FAR)}]
 
     def _best(
         self,

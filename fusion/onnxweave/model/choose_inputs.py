@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from onnxweave.errors import InvalidInput
 from onnxweave.model.decoder import Axis, Decoder
 from onnxweave.model.find_decoder import find_decoder
 from onnxweave.model.fitting import Arrays, Fit, Fitter, Shapes, as_sum
-from onnxweave.model.input_arrays import Input, python_obstacle
+from onnxweave.model.input_arrays import Input, is_ragged, python_obstacle
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.sample_file import read_samples
 from onnxweave.model.settings import setting_of
@@ -49,6 +50,8 @@ class Chooser:
         self.graph, self._options = graph, options
         declared = {str(value.name): value for value in graph.inputs}
         given = read_samples(Path(options.inputs)) if options.inputs is not None else {}
+        given = _with_sequences(given, graph.inputs)
+        self._ragged = {name: array for name, array in given.items() if is_ragged(array)}
         _check_names("input", [*options.shapes, *given], list(declared))
         self._fixed = {name: tuple(shape) for name, shape in options.shapes.items()}
         for name, array in given.items():
@@ -84,7 +87,7 @@ class Chooser:
             fitter=leading[0],
             asked=leading[1],
             given=self._given,
-            found=findings.values,
+            found={**findings.values, **self._ragged},
             tried=frozenset(findings.sizes),
             obstacle=python_obstacle(self.graph, fed),
             static=self._options.static,
@@ -93,7 +96,12 @@ class Chooser:
 
     def _described(self, values: Sequence[ir.Value], ranks: Mapping[str, int]) -> list[Input]:
         ranks = {**ranks, **{name: len(shape) for name, shape in self._fixed.items()}}
-        return [fed for value in values if (fed := Input.of(value, ranks.get(str(value.name))))]
+        found = (Input.of(value, ranks.get(str(value.name))) for value in values)
+        return [
+            replace(fed, dims=self._fixed[fed.name]) if fed.name in self._ragged else fed
+            for fed in found
+            if fed
+        ]
 
     def _kept_by_case(self, fed: Sequence[Input], findings: Findings) -> Iterator[dict[Axis, int]]:
         """A given shape gives its names their sizes. The sizes of a later case change it."""
@@ -122,7 +130,7 @@ class Chooser:
     ) -> tuple[Fit, Fitter]:
         """With the longest of the default lengths that keeps the model's tensors moderate."""
         candidates = (each for each in fed if not (decoder and each.name in decoder.contents))
-        settings = {s.input.name: s for s in map(setting_of, candidates) if s}
+        settings = {s.input.name: s for each in candidates if (s := setting_of(each, fed))}
         lengths = {
             (name, axis): setting.length if len(setting.input.dims) == 1 else 1
             for name, setting in settings.items()
@@ -176,6 +184,21 @@ def _defaults(
     return {each.name: tuple(size(each, axis) for axis in range(len(each.dims))) for each in fed}
 
 
+def _with_sequences(arrays: Arrays, inputs: Sequence[ir.Value]) -> dict[str, NDArray[Any]]:
+    """The arrays NAME.0, NAME.1 and so on are the tensors of the sequence NAME."""
+    left = dict(arrays)
+    for fed in (fed for fed in map(Input.of, inputs) if fed and fed.lists and fed.name not in left):
+        names = itertools.takewhile(
+            left.__contains__, (f"{fed.name}.{n}" for n in itertools.count())
+        )
+        items = [_as_declared(left.pop(name), fed) for name in list(names)]
+        if len({item.shape for item in items}) == 1:
+            left[fed.name] = np.stack(items)
+        elif items:
+            left[fed.name] = np.fromiter(items, object, len(items))
+    return left
+
+
 def _check_names(what: str, asked: Sequence[str], known: Sequence[str]) -> None:
     for name in asked:
         if name not in known:
@@ -203,6 +226,10 @@ def _check_shape(fed: Input, shape: Sequence[int], dims: Mapping[str, int]) -> N
 def _as_declared(array: NDArray[Any], fed: Input) -> NDArray[Any]:
     """Floats may come in another precision. Anything else must convert without loss."""
     dtype = fed.dtype
+    if array.dtype == object:  # The file holds no objects, so it has been converted.
+        return array
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, errors="replace")
     if (array.dtype.kind == "U") == (dtype == ir.DataType.STRING) and array.dtype.kind in "Ubiuf":
         with np.errstate(all="ignore"):
             converted = array.astype(dtype.numpy())

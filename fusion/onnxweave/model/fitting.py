@@ -57,8 +57,7 @@ class Fitter:
         self._elements = {
             name: [sizes.symbol(f"{name}[{n}]") for n in range(math.prod(typical[name]))]
             for name, setting in settings.items()
-            if setting.input.dtype in (ir.DataType.INT32, ir.DataType.INT64)
-            if math.prod(typical[name]) <= host_values.LONGEST
+            if setting.is_whole and math.prod(typical[name]) <= host_values.LONGEST
         }
         self._symbols = functools.cache(self._symbols_of_axes)
         self._demands = functools.cache(self._demands_on)
@@ -200,7 +199,7 @@ class Fitter:
             {*self._start(Fit(self._typical, is_tied=is_tied), (), {})},
         )
         rename, found = sizes.substitution(self._renaming(is_tied)), dict[object, Demand]()
-        for demand in demands(self._copy, facts, {*self._renaming(is_tied)}):
+        for demand in demands(self._copy, facts):
             if (condition := rename(demand.condition)) != 1 and leaves(condition) <= known:
                 key = condition, demand.is_wish, demand.node.graph
                 found.setdefault(key, replace(demand, condition=condition))
@@ -222,7 +221,12 @@ class Fitter:
 
     def _renaming(self, is_tied: bool) -> dict[Expr, Size]:
         symbols, origins = self._symbols(is_tied), self._analysis[0].origins
-        axes = {old: (str(v.name), axis) for old, (v, axis) in origins.items() if not v.producer()}
+        lists = {fed.name: fed.lists for fed in self._inputs}
+        axes = {
+            old: (str(value.name), axis + lists.get(str(value.name), 0))
+            for old, (value, axis) in origins.items()
+            if value.graph is self._copy and not value.producer()
+        }
         return {old: symbols[axis] for old, axis in axes.items() if axis in symbols}
 
     @functools.cached_property
@@ -239,12 +243,12 @@ class Fitter:
                 node.graph.remove(node)
         fed = {each.name: each for each in self._inputs}
         for value in list(graph.inputs):
-            if (each := fed.get(str(value.name))) is None and value.is_initializer():
+            if each := fed.get(str(value.name)):
+                dims = self._typical[each.name] if each.name in self._settings else each.dims
+                dtype = ir.DataType.INT64 if each.name in self._elements else each.dtype
+                _as_tensor(value, dtype, dims[each.lists :])
+            elif value.is_initializer():
                 graph.inputs.remove(value)
-            elif each and each.name in self._settings:
-                value.shape = ir.Shape(self._typical[each.name])
-            elif each and each.is_tensor and not each.has_rank:
-                value.shape = ir.Shape([None] * len(each.dims))
         return graph
 
     @functools.cached_property
@@ -252,6 +256,21 @@ class Fitter:
         numbers = {v: self._elements[v.name] for v in self._copy.inputs if v.name in self._elements}
         nodes = {str(node.name): node for node in all_nodes(self._copy)}
         return Facts.of(self._copy, self._typical, numbers), nodes
+
+
+def _as_tensor(value: ir.Value, dtype: ir.DataType, dims: Sequence[int | str]) -> None:
+    """A container becomes one of its tensors, for the nodes that take one out. All are alike."""
+    if not isinstance(value.type, ir.TensorType):
+        inner = getattr(value.type, "elem_type", None)
+        taker = "SequenceAt" if isinstance(value.type, ir.SequenceType) else "OptionalGetElement"
+        for node, position in list(value.uses()):
+            if node.op_type == taker and position == 0 and isinstance(inner, ir.TensorType):
+                node.op_type = "Identity"
+                node.resize_inputs(1)
+            else:
+                node.replace_input_with(position, ir.Value(name=f"{value.name}/whole"))
+    value.type = ir.TensorType(dtype)
+    value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in dims])
 
 
 def as_sum(label: str) -> list[str]:

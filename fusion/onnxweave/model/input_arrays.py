@@ -6,6 +6,7 @@ A sequence is its tensors stacked, an optional is what it holds, and a map is it
 from __future__ import annotations
 
 import copy
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx import helper
 
 from onnxweave.analysis.ranks import implied_rank, likely_rank
@@ -74,8 +76,18 @@ class Input:
         return "" if _PLACEHOLDER.fullmatch(label := self.labels[axis]) else label
 
     def is_batch(self, axis: int) -> bool:
-        is_first = axis == self.lists and len(self.dims) > axis + 1
-        return is_first or bool(_BATCH.search(self.labels[axis]))
+        is_usual = axis == self._batch_axis and len(self.dims) > axis + 1
+        return is_usual or bool(_BATCH.search(self.labels[axis]))
+
+    @functools.cached_property
+    def _batch_axis(self) -> int:
+        """A recurrent operator takes the steps first, and the directions in its states."""
+        is_second = any(
+            node.op_type in ("GRU", "LSTM", "RNN") and not node.attributes.get_int("layout")
+            for node, position in self.value.uses()
+            if position in (0, 5, 6)
+        )
+        return self.lists + is_second
 
     def default(self, axis: int, length: int) -> int:
         return _ITEMS if axis < self.lists else 1 if self.is_batch(axis) else length
@@ -98,6 +110,11 @@ def python_obstacle(graph: ir.Graph, fed: Sequence[Input]) -> str:
     return ""
 
 
+def is_ragged(array: NDArray[Any]) -> bool:
+    """A sequence of unequal tensors is a vector of them."""
+    return array.shape[:1] > (0,) and isinstance(array[0], np.ndarray) and array.ndim == 1
+
+
 def feeder(graph: onnx.GraphProto) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
     """Turns arrays into the lists and dicts that `graph` takes. Other things stay as they are."""
 
@@ -107,7 +124,8 @@ def feeder(graph: onnx.GraphProto) -> Callable[[Mapping[str, Any]], dict[str, An
                 return taken(item, kind.optional_type.elem_type, name)
             case "sequence_type":
                 inner = kind.sequence_type.elem_type
-                return [taken(item[number, ...], inner, name) for number in range(len(item))]
+                items = (item[n] if is_ragged(item) else item[n, ...] for n in range(len(item)))
+                return [taken(each, inner, name) for each in items]
             case "map_type":
                 keys = _keys(kind.map_type.key_type, readers[name])
                 return dict(zip(keys, item.tolist(), strict=False))

@@ -21,10 +21,9 @@ from onnxweave.model.functions import inlined_extent, stored_extent
 
 MOST_NODES = 1_000_000
 MOST_INPUT_ELEMENTS = 2**31
-FREE_ELEMENTS = 2**26  # What any model may have in one tensor, such as a mask for 8,192 tokens.
 
 _MOST_COPIED_BYTES = 1 << 30
-_DENSE_FOR_EACH_STORED = 1024
+_FREE_DENSE, _DENSE_FOR_EACH_STORED = 2**26, 1024
 _MOST_IN_A_BYTE = 4  # Elements.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -60,7 +59,7 @@ def check_tensors(model: onnx.ModelProto, path: Path, file_bytes: int) -> None:
             )
     sparse = list(protos.sparse_tensors(model))
     values = sum(math.prod(tensor.values.dims) for tensor in sparse)
-    limit = max(FREE_ELEMENTS, _DENSE_FOR_EACH_STORED * values)
+    limit = max(_FREE_DENSE, _DENSE_FOR_EACH_STORED * values)
     if (count := sum(span(tensor.dims) for tensor in sparse)) > limit:
         largest = max(sparse, key=lambda tensor: span(tensor.dims))
         raise Unsupported(

@@ -25,10 +25,10 @@ _SPEECH_RATE = 16000
 _RATE = re.compile(r"(.*[_./])?(sr|sampl(e|ing)_?rate)(:\d+)?", re.IGNORECASE)
 _MOST_STEPS = 256
 _MOST_FACTORS = 4
-_COPIES = frozenset({"Cast", "Identity"})
+_COPIES = frozenset({"Cast", "Identity", "OptionalGetElement"})
 _PASS_ON = _COPIES | frozenset(
-    """Add And Ceil Concat Div Equal Floor Gather Max Min Mul Not Or Reshape Slice Split Squeeze Sub
-    Unsqueeze""".split()  # noqa: SIM905
+    """Abs Add And Ceil Clip Concat Div Equal Flatten Floor Gather Max Min Mul Not
+    Or ReduceProd Reshape Round Slice Split Squeeze Sub Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()  # noqa: SIM905
 # The operands whose values decide how much memory or time an operator takes.
@@ -128,10 +128,16 @@ class Setting:
     is_direct: bool = False
 
     @property
+    def is_whole(self) -> bool:
+        """Whether its elements are sizes, which the solver can work with."""
+        dtype = self.input.dtype
+        return dtype.is_integer() or (dtype.is_floating_point() and self.role.is_shape)
+
+    @property
     def length(self) -> int:
         """For one whose declared length is dynamic."""
         if not (self.node and self.is_direct):
-            return 1
+            return 2 if len(self.input.dims) == 1 else 1
         if self.node.op_type == "Split":
             return len(self.node.outputs)
         ends = (self.node.outputs[0], self.node.inputs[0])
@@ -150,11 +156,12 @@ class Setting:
         return np.resize(np.array(items), shape).astype(self.input.dtype.numpy())
 
 
-def setting_of(fed: Input) -> Setting | None:
+def setting_of(fed: Input, others: Sequence[Input]) -> Setting | None:
     """None if its values are mere data."""
     fixed = [dim for dim in fed.dims if isinstance(dim, int)]
-    is_short = len(fed.dims) <= 1 and np.prod(fixed) <= LONGEST
-    if not (fed.is_tensor and fed.dtype != ir.DataType.STRING and (is_short or not fed.has_rank)):
+    is_short = len(fed.dims) <= 2 and np.prod(fixed) <= LONGEST
+    is_plain = fed.value.dtype is not None and not fed.lists and fed.dtype != ir.DataType.STRING
+    if not (is_plain and (is_short or not fed.has_rank)):
         return None
     found = min(_settings(fed), key=lambda setting: not setting.is_direct, default=None)
     is_single = fed.has_rank and not fed.dynamic_axes and np.prod(fixed) == 1
@@ -163,8 +170,13 @@ def setting_of(fed: Input) -> Setting | None:
         return found if is_tested else Setting(fed, None, _Role(_SPEECH_RATE))
     if not found and fed.has_rank and not fed.dynamic_axes and _scales_a_size(fed):
         return Setting(fed, None, _Role(1))
-    # A vector of any length is data, unless it is itself the operand.
-    return found if found and (found.is_direct or not fed.dynamic_axes) else None
+    if not found or found.is_direct or not fed.dynamic_axes:
+        return found
+    # One of any length is data, unless it gives a shape and no other input has that length.
+    labels = {each.shared_label(a) for each in others if each is not fed for a in each.dynamic_axes}
+    is_alone = labels.isdisjoint(filter(None, map(fed.shared_label, fed.dynamic_axes)))
+    is_list = len(fed.dynamic_axes) == 1 and fed.dynamic_axes[0] == 0 and fed.dtype.is_integer()
+    return found if found.role.per_axis and is_alone and is_list else None
 
 
 def _settings(fed: Input) -> Iterator[Setting]:

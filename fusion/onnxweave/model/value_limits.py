@@ -18,12 +18,12 @@ from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.weights import read_tensor
 from onnxweave.errors import Unsupported
 from onnxweave.kernels import dtypes
-from onnxweave.model.limits import FREE_ELEMENTS, MOST_INPUT_ELEMENTS, gigabytes, memory_bytes, span
+from onnxweave.model.limits import MOST_INPUT_ELEMENTS, gigabytes, memory_bytes, span
 
 # Elements in one constant, and in all. ONNX's own VGG-19 makes its weights with ConstantOfShape.
 _FREE_CONSTANTS = 2**27, 2**28
 _FOLDED_TIMES = 4  # Such a constant stays in memory for the whole job, so it counts this often.
-_FREE_TENSORS = 2**30  # Elements in all others.
+_FREE_TENSOR, _FREE_TENSORS = 2**27, 2**30  # Elements in any other, and in all others.
 # For each element of the weights: in one constant, and in all. Unpacking 4 bits takes many steps.
 _CONSTANT_FACTORS = 16, 256
 # For each element of the inputs and the weights: in one tensor, and in all that outgrow them.
@@ -174,7 +174,7 @@ class _Sizes:
 
 
 def _outgrowing(made: dict[ir.Value, tuple[int, ...]], given: int) -> str | None:
-    most, total = max(FREE_ELEMENTS, _RUN_FACTORS[0] * given), 0
+    most, total = max(_FREE_TENSOR, _RUN_FACTORS[0] * given), 0
     most_in_all = max(_FREE_TENSORS, _RUN_FACTORS[1] * given)
     reason = f"for a model with {given:,} in its inputs and weights"
     for value, shape in made.items():

@@ -16,6 +16,7 @@ from onnxweave.analysis.facts import Facts
 from onnxweave.analysis.weights import is_weight, read_weight
 from onnxweave.kernels.matrix.tiles import THIN
 from onnxweave.kernels.operators.products import MatMul
+from onnxweave.model.authored import stand_for
 from onnxweave.model.editor import Editor
 from onnxweave.planner.policy import Policy
 from onnxweave.runtime.operators import CONTRIB
@@ -95,6 +96,7 @@ def _read_turned(node: ir.Node, turned: ir.Value | None, editor: Editor) -> None
         ir.convenience.replace_all_uses_with(node.outputs[0], turned)
         return
     if node.op_type == "MatMul":
+        stand_for(node, node)
         node.domain, node.op_type = CONTRIB, "FusedMatMul"
         editor.graph.opset_imports.setdefault(CONTRIB, 1)
     node.attributes.add(ir.AttrInt64("transB", 1))

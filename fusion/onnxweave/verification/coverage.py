@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -36,6 +37,7 @@ from onnxweave.verification.variations import overridden
 from onnxweave.wording import shapes_text
 
 _MOST_FORCED = 16
+_MOST_EDGES = 16
 _MOST_LEVELS = 6
 _MOST_OVERRIDDEN_BYTES = 1 << 26
 
@@ -99,6 +101,23 @@ class Sampler:
     @property
     def samples_at_every_size(self) -> list[Sample]:
         return self.samples and [*self.samples, *self._at_further_sizes()[0]]
+
+    @functools.cached_property
+    def samples_at_edges(self) -> list[Sample]:
+        """Where a broadcast changes its meaning: with an axis of 1, and one as long as another."""
+        if not self.samples or self._inputs.decoder:
+            return []
+        sizes = {1, *(size for shape in self._inputs.shapes.values() for size in shape if size)}
+        runner, found = Runner(self.model, self.workspace), list[Sample]()
+        seen = [[array.shape for array in sample.feeds.values()] for sample in self.samples]
+        for feeds in itertools.islice(
+            generated.sized_samples(self._inputs, sorted(sizes)), _MOST_EDGES
+        ):
+            if (shapes := [array.shape for array in feeds.values()]) not in seen:
+                seen.append(shapes)
+                with suppress(RunFailed):
+                    found.append(self._first(runner, OTHER, [feeds]))
+        return found
 
     @functools.cached_property
     def coverage(self) -> Coverage:

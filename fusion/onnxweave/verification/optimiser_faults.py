@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,10 +25,11 @@ from onnxweave.runtime.format import DOMAIN
 from onnxweave.verification.compare import Verdict
 from onnxweave.verification.coverage import Sample, Sampler
 from onnxweave.verification.pieces import is_large
+from onnxweave.verification.probes import has_branches, with_branches
 from onnxweave.verification.records import Comparison
 from onnxweave.verification.reference import Reference
 from onnxweave.verification.runner import Device, RunFailed, Runner
-from onnxweave.verification.samples import Feeds
+from onnxweave.verification.samples import PLAIN, Feeds
 from onnxweave.verification.substitutes import front_of, substitute
 
 _HALF = onnx.TensorProto.FLOAT16
@@ -66,6 +68,8 @@ def mend_original(original: Sampler, shapes: Shapes, is_hurried: bool) -> Mended
             samples = original.samples_for_groups
     if not samples:
         return Mended(model)
+    if original.samples and not is_hurried:
+        samples = [*samples, *_further_samples(original)]
     part = _unchanged if original.samples else front_of
     trial = _Trial.in_fp32(samples, workspace, part) or _Trial(samples, workspace, as_run=part)
     if not (fault := trial.fault(model)):
@@ -91,6 +95,10 @@ def mend_fused(fused: onnx.ModelProto, original: Sampler, device: Device) -> Men
         if not (fault := trial.own_fault(fused)):
             continue
         if not (found := _needed(fused, trial)):
+            if not (fault := trial.plain().own_fault(fused)):
+                continue  # It is no rewrite: on harsh values, some kernel rounds in another way.
+            found = _needed(fused, trial.plain())
+        if not found:
             raise Error(
                 "ONNX Runtime's optimiser gets this model wrong, and onnxweave found no way to keep"
                 f" it from that: {fault}. Run the original with ORT_DISABLE_ALL"
@@ -105,18 +113,29 @@ def check_optimised(
 ) -> Iterator[Comparison]:
     """Only the checks that fail, and that would pass without ORT's optimiser."""
     for trial in _trials(fused, original, device):
-        if fault := trial.own_fault(fused):
+        fault = trial.own_fault(fused)
+        if fault and (trial.plain().own_fault(fused) or _needed(fused, trial)):
             yield trial.record(f"at ONNX Runtime's default level of optimisation, {fault}")
 
 
 def _trials(fused: onnx.ModelProto, original: Sampler, device: Device) -> Iterator[_Trial]:
     samples, is_small = original.samples, not is_large(fused)
+    further = _further_samples(original) if samples and is_small else []
     if samples:
-        yield _Trial(samples if is_small else samples[:1], original.workspace)
+        yield _Trial([*samples, *further] if is_small else samples[:1], original.workspace)
     # With the library, the optimiser sees only what lies between the calls.
     are_calls = {n.domain == DOMAIN for graph in protos.all_graphs(fused) for n in graph.node}
     if samples and is_small and len(are_calls) > 1:
-        yield _Trial(samples[:1], original.workspace, device)
+        yield _Trial([samples[0], *further], original.workspace, device)
+
+
+def _further_samples(original: Sampler) -> list[Sample]:
+    """Those that take other branches, and for a small model those at the edges of its sizes."""
+    model, shapes = original.model, {n: a.shape for n, a in original.samples[0].feeds.items()}
+    samples = [*original.samples_at_edges] if _is_small(model, shapes, original.workspace) else []
+    if any(node.op_type in ("If", "Loop") for node in protos.all_nodes(model)):
+        samples += (sample for sample in original.coverage.samples if sample.kind not in PLAIN)
+    return samples
 
 
 def _unchanged(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -153,9 +172,16 @@ class _Trial:
                 runner, found = Runner(copy := wide(model), workspace), []
                 for sample in samples:
                     feeds = _widened(sample.feeds)
-                    found.append(Sample(sample.kind, feeds, runner.run(feeds), copy))
+                    own = with_branches(copy, sample.forced) if sample.forced else copy
+                    results = (Runner(own, workspace) if sample.forced else runner).run(feeds)
+                    found.append(replace(sample, feeds=feeds, results=results, model=own))
                 return cls(found, workspace, as_run=wide)
         return None
+
+    def plain(self) -> _Trial:
+        """Without the harsher samples."""
+        samples = [sample for sample in self._samples if sample.kind in PLAIN]
+        return _Trial(samples, self._workspace, self._device, self._as_run)
 
     def own_fault(self, model: onnx.ModelProto) -> str:
         """One that is there without the optimiser too is for the other checks to name."""
@@ -171,15 +197,27 @@ class _Trial:
 
     def fault(self, model: onnx.ModelProto, optimised: bool = True) -> str:
         model = self._as_run(model)
+        for forced in dict.fromkeys(sample.forced for sample in self._samples):
+            samples = [sample for sample in self._samples if sample.forced == forced]
+            if has_branches(model, forced) and (
+                problem := self._problem(with_branches(model, forced), samples, optimised)
+            ):
+                return problem
+        return ""
+
+    def _problem(self, model: onnx.ModelProto, samples: Sequence[Sample], optimised: bool) -> str:
         runner = Runner(model, self._workspace, self._device, optimised, config=_CONFIG)
         try:
-            results = [runner.run(sample.feeds) for sample in self._samples]
+            results = [runner.run(sample.feeds) for sample in samples]
         except RunFailed as error:
             return str(error)
         runner.close()
+        reference = self._reference
+        if samples[0].forced:
+            reference = Reference(samples[0].model, self._workspace, trusts_optimiser=False)
         verdicts = (
-            self._reference.judge(self._names, s.feeds, s.results, actual, may_be_chaotic=True)
-            for s, actual in zip(self._samples, results, strict=True)
+            reference.judge(self._names, s.feeds, s.results, actual, True, s.kind not in PLAIN)
+            for s, actual in zip(samples, results, strict=True)
         )
         return next((verdict.problem for verdict in verdicts if verdict.problem), "")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -26,7 +27,9 @@ TYPICAL, OTHER = PLAIN = "typical inputs", "other inputs"
 _PASSES_INDICES_ON = frozenset(
     {"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice"}
 )
+_LENGTHS = re.compile(r"length|lens?(\b|_)", re.IGNORECASE)
 _SMALL = 8  # Sizes up to this are taken for batches, and larger ones for lengths.
+_GROWTH, _MOST_IN_TENSOR = 4, 1 << 25
 _SHORT, _FIRST_PROMPT = 17, 48
 _LONGEST_RESIZED, _MOST_RESIZED = 4100, 1 << 20  # Attention grows as the square of a length.
 
@@ -60,15 +63,17 @@ def _at_other_sizes(inputs: Inputs) -> Iterator[Feeds]:
     changes += [{p: 2 * size for p, size in lengths.items()}]
     seen = [inputs.shapes]
     for fit in map(inputs.near, filter(None, changes)):
-        if fit.is_met and fit.shapes not in seen and _is_moderate(fit.shapes, inputs):
+        if fit.is_met and fit.shapes not in seen and _is_moderate(fit, inputs):
             seen.append(fit.shapes)
             yield _generate(inputs, fit, seed=1)
 
 
-def _is_moderate(shapes: Shapes, inputs: Inputs) -> bool:
+def _is_moderate(fit: Fit, inputs: Inputs) -> bool:
     """A batch of 3 is no burden, but larger batches on many axes are."""
-    elements, typical = (sum(map(math.prod, each.values())) for each in (shapes, inputs.shapes))
-    return elements <= max(4 * typical, _MOST_RESIZED)
+    elements, typical = (sum(map(math.prod, f.shapes.values())) for f in (fit, inputs.fits[0]))
+    peak, typical_peak = map(inputs.fitter.peak, (fit, inputs.fits[0]))
+    is_small = elements <= max(_GROWTH * typical, _MOST_RESIZED)
+    return is_small and peak <= max(_GROWTH * typical_peak, _MOST_IN_TENSOR)
 
 
 def short_samples(inputs: Inputs) -> Iterator[Feeds]:
@@ -80,7 +85,8 @@ def short_samples(inputs: Inputs) -> Iterator[Feeds]:
         yield from _at_steps(inputs, [Step(2, new, cached, spare=2)])
     elif min(lengths.values(), default=0) > _SHORT:
         fit = inputs.near({**batches, **_cut(lengths, _SHORT)})
-        yield from [_generate(inputs, fit, seed=1)] if _is_moderate(fit.shapes, inputs) else ()
+        if _is_moderate(fit, inputs):
+            yield _generate(inputs, fit, seed=1)
 
 
 def short_prompts(inputs: Inputs) -> Iterator[Feeds]:
@@ -105,7 +111,8 @@ def sized_samples(inputs: Inputs, sizes: Iterable[int]) -> Iterator[Feeds]:
         elements = sum(map(math.prod, inputs.changed(change).values()))
         if elements <= _MOST_RESIZED and size <= _LONGEST_RESIZED:
             fit = inputs.near(change, insists=True)
-            yield from [_generate(inputs, fit, seed=1)] * _is_moderate(fit.shapes, inputs)
+            if _is_moderate(fit, inputs):
+                yield _generate(inputs, fit, seed=1)
 
 
 def _at_steps(inputs: Inputs, steps: Iterable[Step], seed: int = 1) -> Iterator[Feeds]:
@@ -149,13 +156,16 @@ def random_array(
 
 def _generate(inputs: Inputs, fit: Fit, seed: int) -> Feeds:
     rng, shapes = np.random.default_rng(seed), fit.shapes
-    known = {name: np.resize(array, shapes[name]) for name, array in inputs.found.items()}
-    known |= {**fit.values, **_of_step(inputs, shapes)}
+    known = {**fit.values, **_of_step(inputs, shapes)}
     known |= {name: stretched(cache, shapes[name]) for name, cache in inputs.caches.items()}
+    lengths = [shapes[f.name][a] for f in inputs.fed for a in f.dynamic_axes if a and f.is_tensor]
+    longest = max(lengths or [shape[1] for shape in shapes.values() if len(shape) > 1] or [1])
     feeds = {
-        fed.name: known[fed.name] if fed.name in known else _values_for(fed, shapes, rng)
+        fed.name: known[fed.name] if fed.name in known else _values_for(fed, shapes, longest, rng)
         for fed in inputs.fed
     }
+    # They replace generated ones, so that each other input keeps its random values.
+    feeds |= {n: np.resize(array, shapes[n]) for n, array in inputs.found.items() if n not in known}
     for (name, _), role in inputs.decoder.roles.items() if inputs.caches and inputs.decoder else ():
         if role == "total" and "mask" in name.lower():
             feeds[name][..., :1] = 1  # The caches were filled with the first token in sight.
@@ -183,7 +193,7 @@ def _of_step(inputs: Inputs, shapes: Shapes) -> Feeds:
     }
 
 
-def _values_for(fed: Input, shapes: Shapes, rng: np.random.Generator) -> NDArray[Any]:
+def _values_for(fed: Input, shapes: Shapes, longest: int, rng: np.random.Generator) -> NDArray[Any]:
     name, dtype, shape = fed.name, fed.dtype, shapes[fed.name]
     if "mask" in name.lower() and shape and dtype != ir.DataType.STRING:
         return _mask(shape, rng).astype(dtype.numpy())
@@ -191,10 +201,8 @@ def _values_for(fed: Input, shapes: Shapes, rng: np.random.Generator) -> NDArray
         indices = np.asarray(rng.integers(0, rows, shape), dtype.numpy())
         indices.flat[1:2] = np.array(rows - 1).astype(dtype.numpy())
         return indices
-    if dtype.is_integer() and "length" in name.lower():  # Of the longest sequence input.
-        return np.full(
-            shape, max((s[1] for s in shapes.values() if len(s) > 1), default=1), dtype.numpy()
-        )
+    if dtype.is_integer() and _LENGTHS.search(name):
+        return np.full(shape, longest).astype(dtype.numpy())
     return random_array(dtype, shape, rng)
 
 
