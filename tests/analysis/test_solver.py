@@ -30,6 +30,12 @@ def test_a_symbol_that_is_not_movable_stays():
     assert solution.values == {**START, A: 100} and solution.causes == {A: condition}
 
 
+def test_many_lengths_share_a_short_total():
+    parts = [sizes.symbol(f"p{number}") for number in range(10)]
+    values = Solver(parts).solve([equal(sum(parts), 13)], dict.fromkeys(parts, 128)).values
+    assert sum(values.values()) == 13 and min(values.values()) > 0
+
+
 def test_conditions_that_contradict_each_other_end():
     values = Solver(SYMBOLS).solve([equal(A, 3), equal(A, 4), equal(B, 9)], START).values
     assert values[A] in (3, 4) and values[B] == 9

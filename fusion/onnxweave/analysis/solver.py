@@ -1,7 +1,7 @@
 """Finds whole numbers near given ones that meet conditions on sizes.
 
 It mends the first condition that fails, and goes on from there. A mend tries every value in a range
-at once, for one symbol, for several equal ones or for a pair. So it needs to know nothing of a
+at once, for one symbol, for several equal ones, or for two such. So it needs to know nothing of a
 condition's form: a sum, a multiple and the floors of ten strided convolutions are all alike to it.
 """
 
@@ -116,7 +116,8 @@ class Solver:
             yield [dict.fromkeys(group, far) for group in groups]
             grid = np.indices((_FAR_OF_PAIRS + 1,) * 2, np.float64).reshape(2, -1)
             pairs = itertools.combinations(symbols[:_MOST_PAIRED], 2)
-            yield [dict(zip(pair, grid, strict=True)) for pair in pairs]
+            rests = ({**dict.fromkeys(g, grid[0]), g[0]: grid[1]} for g in alike if len(g) > 2)
+            yield [*(dict(zip(pair, grid, strict=True)) for pair in pairs), *rests]
             lengths = [symbol for symbol in symbols if symbol not in self._steady]
             for first in range(_FAR, _LONGEST, _FAR) if len(lengths) == 1 else ():
                 yield [{lengths[0]: np.arange(float(first), first + _FAR)}]
