@@ -111,7 +111,8 @@ def _check(model: Path, fused: Path, dims: Mapping[str, int]) -> None:
             if check["subject"] == subject and check["passed"]:
                 shapes = " ".join(f"{name}={shape}" for name, shape in check["shapes"].items())
                 error = f"relative error {check['relative_error'] or 0:.1e}"
-                _console.print(f"  {label} ({check['device']}), {shapes}: {error}")
+                where = check["device"] + ", in TF32" * check["tf32"]
+                _console.print(f"  {label} ({where}), {shapes}: {error}")
     for line in (unchecked := verification["unchecked"]):
         _console.print(printable(f"Unchecked: {line}"), style="yellow")
     if failed := [check for check in verification["checks"] if not check["passed"]]:

@@ -38,6 +38,12 @@ def test_the_figures_are_the_reports_and_launches_are_called_estimates(page, job
     expect(open_tab(page, "Checks").locator("tbody tr")).to_have_count(len(checks))
 
 
+def test_the_sizes_that_were_chosen_are_shown_as_text(page, job):
+    chosen = [{"name": MARKUP, "value": 77, "reason": "for Add 't'"}]
+    open_report(page, job, job["report"] | {"chosen": chosen})
+    expect(page.get_by_text("Chosen to fit the model")).to_contain_text(f"{MARKUP}=77 (for Add")
+
+
 def test_times_are_shown_only_as_measured_and_the_tuners_statement_as_it_is(page, job):
     tuning = {"basis": "estimated", "statement": f"nothing was timed {MARKUP}"}
     open_report(page, job, job["report"] | {"tuning": tuning, "bench": None})

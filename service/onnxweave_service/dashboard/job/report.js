@@ -10,6 +10,17 @@ import { drawSnippets } from "./snippets.js";
 import { listGroups, listKept, listRewrites, listSkipped } from "./tables.js";
 import { drawTimings } from "./timings.js";
 
+const MOST_VALUES = 8;
+
+function drawChoices(chosen) {
+  const setting = ({ name: input, value }) => {
+    const items = [value].flat();
+    return `${input}=${items.slice(0, MOST_VALUES)}${items.length > MOST_VALUES ? ",…" : ""}`;
+  };
+  const parts = chosen.flatMap((choice) => [" ", name(setting(choice)), ` (${choice.reason})`]);
+  return parts.length ? element("p", { class: "quiet" }, "Chosen to fit the model:", parts) : "";
+}
+
 export function drawReport(job, report) {
   const { groups, skipped, rewrites, verification, precision } = report;
   const explorer = report.graph?.nodes.length ? createExplorer(report) : null;
@@ -40,6 +51,7 @@ export function drawReport(job, report) {
       summariseAccuracy(verification, precision),
     ),
     drawTimings(report),
+    drawChoices(report.chosen ?? []),
     tabs.node,
     element(
       "p",
