@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from onnxweave.model.workspace import Workspace
 from onnxweave.verification.compare import FLOAT_TOLERANCE, compare
-from tests.helpers import normal
+from onnxweave.verification.reference import Reference
+from tests.helpers import normal, parse
 
 RIGHT = normal(100_000)
 
@@ -53,3 +55,17 @@ def test_integers_are_exact_unless_the_original_wavers_too():
 def test_noise_excuses_only_the_elements_that_have_it():
     assert not problem(changed(5), RIGHT, [changed(5)])
     assert problem(np.roll(changed(5), 1), np.roll(RIGHT, 1), [np.append(9, np.roll(RIGHT, 1)[1:])])
+
+
+@pytest.mark.parametrize(("length", "is_moot"), [(3.0, True), (2.5, False)])
+def test_tf32_may_change_a_shape_only_where_rounding_does(length, is_moot, tmp_path):
+    model = parse("""g (float x) => (float[n] y) <float zero = {0}, float one = {1}> {
+      y = Range(zero, x, one) }""")
+    judged = (
+        ["y"],
+        {"x": np.array(length, np.float32)},
+        *([np.arange(n, dtype="f")] for n in (3, 4)),
+    )
+    verdict = Reference(model, Workspace(tmp_path), tf32=True).judge(*judged)
+    assert (verdict.is_moot, bool(verdict.problem)) == (is_moot, not is_moot)
+    assert Reference(model, Workspace(tmp_path)).judge(*judged).problem

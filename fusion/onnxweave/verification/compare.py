@@ -88,6 +88,11 @@ def shows_something(result: Any) -> bool:
     )
 
 
+def differs_in_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    shapes = [[array.shape for array in arrays_in(list(results))] for results in (first, second)]
+    return shapes[0] != shapes[1]
+
+
 def differs_in_kind(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """In a shape, an integer, a boolean, or in which floats are finite."""
 

@@ -17,7 +17,13 @@ from onnxweave.model.normalise import normalise
 from onnxweave.model.precision import rounded_throughout, uses_types
 from onnxweave.model.workspace import Workspace
 from onnxweave.verification.approximations import with_exact_sigmoids, with_other_approximations
-from onnxweave.verification.compare import HALF_TOLERANCE, Verdict, compare, differs_in_kind
+from onnxweave.verification.compare import (
+    HALF_TOLERANCE,
+    Verdict,
+    compare,
+    differs_in_kind,
+    differs_in_shape,
+)
 from onnxweave.verification.goals import compared_with
 from onnxweave.verification.noise import nudged_feeds, nudged_models
 from onnxweave.verification.records import Comparison
@@ -102,6 +108,9 @@ class Reference:
         if needs_far(verdict) and (may_be_chaotic or not far):
             far += lean(self._of_nudged_models(feeds, rng, step))
             verdict = compared(may_be_chaotic)
+        if self._tf32 and differs_in_shape(actual, expected):  # Such as a duration, rounded up.
+            is_moot = any(differs_in_shape(run, expected) for run in near)
+            return Verdict(is_moot=True) if is_moot else verdict
         if not (verdict.problem and is_harsh):
             return verdict
         far += self._with_every_rounding(feeds)
