@@ -140,7 +140,7 @@ NEVER = "t = Tanh(x)  m = ReduceMax<keepdims = 0>(t)  c = Greater(m, two)"
         ("m = ReduceMin<keepdims = 0>(x)  c = Greater(m, far)", "values that reach a test"),
         ("c = Equal(mode, code)", "typical inputs"),
         ("e = Equal(mode, code)  c = Not(e)", "widely spread values"),
-        ("m = Abs(mode)  c = Equal(m, code)", "values that reach a test"),
+        ("k = Neg(mode)  m = Neg(k)  c = Equal(m, code)", "values that reach a test"),
         ("n = Size(x)  c = Equal(n, few)", "sizes that reach a test"),
         (NEVER, "a forced branch of 'y'"),
     ],
