@@ -1,4 +1,4 @@
-# The job service. See docs/deployment.md.
+# The job service. See docs/guides/deployment.md.
 
 FROM python:3.11-slim-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends build-essential

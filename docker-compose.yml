@@ -1,7 +1,7 @@
 # docker compose up                                   one container
 # docker compose --profile cluster up                 a server, workers, PostgreSQL and SeaweedFS
 # docker compose --profile cluster --profile gpu up   and a worker with a GPU
-# See docs/deployment.md.
+# See docs/guides/deployment.md.
 
 name: onnxweave
 

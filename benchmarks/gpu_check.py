@@ -1,4 +1,7 @@
-"""Checks onnxweave on this machine's NVIDIA GPU, and writes the results. See docs/gpu-check.md."""
+"""Checks onnxweave on this machine's NVIDIA GPU, and writes the results.
+
+See docs/guides/gpu-check.md.
+"""
 
 # Only the standard library is imported here, because onnxweave may have to be built first.
 from __future__ import annotations

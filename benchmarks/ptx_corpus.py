@@ -1,4 +1,4 @@
-"""Parses, checks, links, prints and assembles other people's PTX. See docs/ptx.md."""
+"""Parses, checks, links, prints and assembles other people's PTX. See docs/reference/ptx.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Runs the tuner's search, and random search, on recorded GPU timings. See docs/search.md."""
+"""Runs the tuner's search, and random search, on recorded GPU timings.
+
+See docs/reference/search.md.
+"""
 
 from __future__ import annotations
 

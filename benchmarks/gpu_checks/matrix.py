@@ -1,4 +1,4 @@
-"""The checks that time our matrix kernels beside cuBLAS and cuDNN. See docs/matrix.md."""
+"""The checks that time our matrix kernels beside cuBLAS and cuDNN. See docs/concepts/matrix.md."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The weaver on all pairs of seven kinds of kernel. See docs/pairs.md."""
+"""The weaver on all pairs of seven kinds of kernel. See docs/reference/pairs.md."""

@@ -1,4 +1,4 @@
-"""The stages from a model to its fused form. docs/design.md explains each."""
+"""The stages from a model to its fused form. docs/concepts/design.md explains each."""
 
 from __future__ import annotations
 

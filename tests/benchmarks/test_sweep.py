@@ -22,7 +22,7 @@ def test_no_point_is_slower(row):
     assert max(point.ratio for point in row.points) <= GOAL
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/benchmarks.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/reference/benchmarks.md"])
 def test_the_published_estimates_are_todays(row, page):
     found = re.search(
         r"^\| MiniLM \| (0\.\d+) \| 0\.\d+ \| (0\.\d+) \| (0\.\d+) \|",

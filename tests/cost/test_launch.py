@@ -1,4 +1,4 @@
-"""The model of a launch has the shape that docs/time.md describes."""
+"""The model of a launch has the shape that docs/concepts/time.md describes."""
 
 import random
 from dataclasses import replace

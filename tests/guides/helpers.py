@@ -10,7 +10,7 @@ import onnx
 
 from tests.helpers import spoiled
 
-GUIDES = Path(__file__).parents[2] / "docs/frameworks"
+GUIDES = Path(__file__).parents[2] / "docs/guides"
 TOOLS = Path(__file__).parents[2] / "build/frameworks"
 # Makes the emulator this process's CUDA driver, so that a guide finds a GPU.
 EMULATOR = "from onnxweave.emulator import driver_library; driver_library()\n"

@@ -1,4 +1,4 @@
-"""Writes the table of docs/operators.md: python -m tests.kernels.operator_table"""
+"""Writes the table of docs/reference/operators.md: python -m tests.kernels.operator_table"""
 
 import re
 from collections import defaultdict
@@ -7,7 +7,7 @@ from pathlib import Path
 from onnxweave.kernels import dtypes
 from onnxweave.kernels.operators import OPERATORS, PRODUCTS, channels_last
 
-PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "operators.md"
 CLASSES = {"floats": dtypes.FLOATS, "integers": dtypes.INTEGERS}
 
 

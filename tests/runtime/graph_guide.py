@@ -1,4 +1,4 @@
-"""Runs the code of docs/cuda-graphs.md, on a model that onnxweave fuses whole."""
+"""Runs the code of docs/guides/cuda-graphs.md, on a model that onnxweave fuses whole."""
 
 import contextlib
 import io
@@ -8,7 +8,7 @@ from pathlib import Path
 import onnxweave
 from tests.helpers import assert_same, fuse, normal, parse
 
-GUIDE = (Path(__file__).parents[2] / "docs" / "cuda-graphs.md").read_text()
+GUIDE = (Path(__file__).parents[2] / "docs" / "guides" / "cuda-graphs.md").read_text()
 FIRST_RUNS, WITH_TORCH = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 (PRINTED,) = re.findall(r"```text\n(.*?)```", GUIDE, re.DOTALL)
 MODEL = """g (float[rows, 64] x) => (float[rows, 64] y)

@@ -1,7 +1,8 @@
 """The libraries' constants, as `python -m benchmarks.fit_time` prints them.
 
 They are fitted to bf16 timings that NVIDIA's aiconfigurator project measured
-(github.com/ai-dynamo/aiconfigurator, commit 095f58a, Apache-2.0). docs/time.md has the errors.
+(github.com/ai-dynamo/aiconfigurator, commit 095f58a, Apache-2.0).
+docs/concepts/time.md has the errors.
 """
 
 from __future__ import annotations

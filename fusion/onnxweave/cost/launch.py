@@ -1,4 +1,7 @@
-"""The microseconds of one launch in a replayed CUDA graph. It is an estimate: see docs/time.md."""
+"""The microseconds of one launch in a replayed CUDA graph.
+
+It is an estimate: see docs/concepts/time.md.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The microseconds of the calls that ORT makes: cuBLAS, cuDNN, fused attention, its own kernels.
 
-Only products and attention in half types are fitted to measurements: see docs/time.md.
+Only products and attention in half types are fitted to measurements: see docs/concepts/time.md.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Runs PTX on the CPU, to check its results. `docs/emulator.md` describes how."""
+"""Runs PTX on the CPU, to check its results. `docs/concepts/emulator.md` describes how."""
 
 from onnxweave.emulator.driver import driver_library
 from onnxweave.emulator.launch import KernelFault, emulate

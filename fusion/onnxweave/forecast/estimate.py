@@ -1,4 +1,7 @@
-"""The estimated time of a model file, as one JSON document. docs/estimate.md describes it."""
+"""The estimated time of a model file, as one JSON document.
+
+docs/reference/estimate.md describes it.
+"""
 
 from __future__ import annotations
 

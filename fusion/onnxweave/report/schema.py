@@ -1,4 +1,7 @@
-"""The report: one JSON document, described in docs/report.md. Fields are added, never removed."""
+"""The report: one JSON document, described in docs/reference/report.md.
+
+Fields are added, never removed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A launch plan as the integers that the C library reads. docs/runtime.md has the layout."""
+"""A launch plan as the integers that the C library reads.
+
+docs/reference/runtime.md has the layout.
+"""
 
 from __future__ import annotations
 

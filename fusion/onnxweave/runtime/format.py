@@ -1,4 +1,7 @@
-"""How a fused function is called in a stored model. docs/runtime.md describes the format."""
+"""How a fused function is called in a stored model.
+
+docs/reference/runtime.md describes the format.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sessions whose runs go through a scheduler. See docs/preemption.md."""
+"""Sessions whose runs go through a scheduler. See docs/concepts/preemption.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds a fast configuration in few measurements, and keeps it. See docs/search.md."""
+"""Finds a fast configuration in few measurements, and keeps it. See docs/reference/search.md."""
 
 from onnxweave.tuning.database import Database
 from onnxweave.tuning.descent import search

@@ -1,1 +1,1 @@
-"""Kernels for products, convolutions and attention. docs/matrix.md describes them."""
+"""Kernels for products, convolutions and attention. docs/concepts/matrix.md describes them."""
