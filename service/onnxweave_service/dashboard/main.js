@@ -29,7 +29,7 @@ let turn = 0;
 function pageFor(fragment) {
   if (!signedIn) return createSignIn(() => enterEverywhere(SIGNED_IN));
   if (fragment === "#/health") return createHealthPage();
-  const id = fragment.match(/^#(?:\/jobs\/)?([\w-]+)$/)?.[1];
+  const id = fragment.match(/^#(?:\/jobs\/)?([\w-]+)(?:\?|$)/)?.[1];
   return id ? createJobPage(id) : (jobsPage ??= createJobsPage());
 }
 
