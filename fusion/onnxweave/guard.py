@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from onnxweave.analysis.case import Shapes
-from onnxweave.analysis.dependences import all_nodes
 from onnxweave.cost.gpus import Target
 from onnxweave.forecast.step import microseconds
 from onnxweave.model.input_shapes import Inputs
+from onnxweave.model.lineage import names_in
 from onnxweave.passes.run import SIMPLIFY
 from onnxweave.planner.neighbours import products_among
 from onnxweave.planner.policy import SLACK, Rejections
@@ -87,6 +87,6 @@ def _everything(result: Result, reason: str) -> Rejections:
         {str(node.name): reason for call in result.calls for node in call.nodes},
         {r.source.name: f"{r.detail}: {reason}" for r in prepared.rewrites if r.kept},
     ) or Rejections(
-        {str(node.name): reason for node in (*prepared.removed, *all_nodes(prepared.graph))},
+        dict.fromkeys((*prepared.lineage, *names_in(prepared.graph)), reason),
         {SIMPLIFY: reason},
     )

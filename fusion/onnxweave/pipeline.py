@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -29,13 +30,14 @@ from onnxweave.model.barriers import with_barriers
 from onnxweave.model.folder import ModelFolder, check_outputs
 from onnxweave.model.foreign import unmarked
 from onnxweave.model.input_shapes import Inputs
+from onnxweave.model.lineage import Lineage
 from onnxweave.model.load import load
-from onnxweave.model.normalise import normalise
+from onnxweave.model.normalise import normalise, normalise_with_lineage
 from onnxweave.model.save import FilePath, save
 from onnxweave.model.value_limits import can_run, check_sizes
 from onnxweave.model.workspace import Workspace, temporary_workspace, weight_bytes
 from onnxweave.options import Options
-from onnxweave.passes.run import SIMPLIFY, Prepared, run_passes
+from onnxweave.passes.run import SIMPLIFY, Prepared, run_passes, unprepared
 from onnxweave.planner.plan import Plan, Planner, Schedules
 from onnxweave.planner.policy import Evidence, Policy, Rejections
 from onnxweave.planner.survey import Survey
@@ -73,6 +75,7 @@ class _Job:
     before: Forecast
     given: Forecast
     conversion: Conversion | None
+    inlined: Lineage
     measurements: Measurements
     tuner: Tuner | None
     builds: bool
@@ -218,6 +221,8 @@ def _round(job: _Job, policy: Policy, rejections: Rejections) -> Result | Reject
             calls=calls,
             given=job.given,
             conversion=job.conversion,
+            inlined=job.inlined,
+            unfused=functools.partial(unprepared, job.model, job.inputs, workspace),
             before=job.before,
             after=after,
             checks=checks,
@@ -256,7 +261,7 @@ def _job(
 ) -> _Job:
     """Without a `measurer`, the job only plans."""
     with stage("load"):
-        dump, model = Dump(options.dump), normalise(proto, workspace)
+        dump, (model, inlined) = Dump(options.dump), normalise_with_lineage(proto, workspace)
         dump.graph("load", model.graph)
         inputs = runnable_inputs(model, options, workspace)
         before = given = Forecast(workspace.serialize(model), inputs.shapes, workspace)
@@ -279,7 +284,7 @@ def _job(
             given = given if conversion and conversion.converted else before
     original.notes += [*notes, *faults]
     known = measurer.measurements if measurer else Measurements(options, usable_gpu())
-    models = original, marked, inputs, policy, before, given, conversion
+    models = original, marked, inputs, policy, before, given, conversion, inlined
     tools = known, measurer.tuner if measurer else None, measurer is not None
     return _Job(options, workspace, stage, dump, *models, *tools)
 

@@ -47,7 +47,7 @@ def rewritten(model, folder, matmul="library", **options):
     prepared = run_passes(graph, inputs, policy, Evidence(), {}, workspace, before)
     result = onnx.load(workspace.write(prepared.proto))
     left = {node.name for node in result.graph.node}
-    removed = {node.name for node in prepared.removed}
+    removed = {name for name, fate in prepared.lineage.items() if fate.kind != "kept"}
     assert removed == {node.name for node in model.graph.node} - left
     assert [v.name for v in result.graph.output] == [v.name for v in model.graph.output]
     return Rewritten(model, result, {item.source.name: item for item in prepared.rewrites})

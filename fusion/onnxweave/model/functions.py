@@ -24,6 +24,16 @@ _Sum = Counter[str | int]
 _NODES, _BYTES = 0, 1
 _COUNTLESS = 2**63
 _MOST_DEPTH = 100
+CALL = "onnxweave.inlined"
+
+
+class Inlined(NamedTuple):
+    """A call that was written out."""
+
+    name: str
+    domain: str
+    op_type: str
+    outer: int | None  # The place of the call whose function made this one.
 
 
 class Extent(NamedTuple):
@@ -60,10 +70,19 @@ def inlined_extent(model: onnx.ModelProto) -> Extent:
     return Extent(total[_NODES], total[_BYTES])
 
 
-def inline_functions(model: onnx.ModelProto, value_name: _Fresh, node_name: _Fresh) -> None:
-    """The definitions stay. The last two arguments give names that are not taken."""
+def inline_functions(
+    model: onnx.ModelProto, value_name: _Fresh, node_name: _Fresh
+) -> list[Inlined]:
+    """The definitions stay. The last two arguments give names that are not taken.
+
+    A node that was written out has its call's place in the result as its metadata `CALL`.
+    """
+    calls: list[Inlined] = []
     functions = {_key_of(function): function for function in model.functions}
     used: dict[_Key, onnx.FunctionProto] = {}
+    for node in protos.all_nodes(model):  # The key is ours alone.
+        if any(entry.key == CALL for entry in node.metadata_props):
+            protos.assign(node.metadata_props, (e for e in node.metadata_props if e.key != CALL))
 
     def written_out(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         pending = list(reversed(graph.node))
@@ -72,6 +91,10 @@ def inline_functions(model: onnx.ModelProto, value_name: _Fresh, node_name: _Fre
                 yield node
                 continue
             call = _Call(node, used.setdefault(key, functions[key]), value_name, node_name)
+            for inner in call.nodes:
+                inner.metadata_props.add(key=CALL, value=str(len(calls)))
+            outer = (int(entry.value) for entry in node.metadata_props if entry.key == CALL)
+            calls.append(Inlined(node.name, node.domain, node.op_type, next(outer, None)))
             pending += reversed(call.nodes)
             graph.value_info.extend(call.value_info)
 
@@ -81,6 +104,7 @@ def inline_functions(model: onnx.ModelProto, value_name: _Fresh, node_name: _Fre
     imported = {opset.domain for opset in model.opset_import}
     needed = {opset.domain: opset for f in used.values() for opset in f.opset_import}
     model.opset_import.extend(opset for name, opset in needed.items() if name not in imported)
+    return calls
 
 
 class _Call:

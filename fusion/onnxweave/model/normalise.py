@@ -12,7 +12,8 @@ import onnx_ir as ir
 from onnxweave.analysis.dependences import all_nodes, values_read
 from onnxweave.errors import InvalidInput
 from onnxweave.model import protos
-from onnxweave.model.functions import inline_functions
+from onnxweave.model.functions import CALL, Inlined, inline_functions
+from onnxweave.model.lineage import Fate, Lineage, unchanged
 from onnxweave.model.workspace import Workspace
 from onnxweave.runtime.format import DOMAIN
 
@@ -58,6 +59,33 @@ def normalise(proto: onnx.ModelProto, workspace: Workspace) -> ir.Model:
     That restores the operators of a model that was fused before; its code is dropped unread. The
     definitions of the model's own functions stay.
     """
+    return _normalised(proto, workspace)[0]
+
+
+def normalise_with_lineage(
+    proto: onnx.ModelProto, workspace: Workspace
+) -> tuple[ir.Model, Lineage]:
+    """The lineage has the calls, and under their new names all the nodes of the result."""
+    model, calls, callers = _normalised(proto, workspace)
+    parts: list[list[str]] = [[] for _ in calls]
+    for name, first in callers.items():
+        place: int | None = first
+        while place is not None:
+            parts[place].append(name)
+            place = calls[place].outer
+    fates = dict(unchanged(model.graph))
+    names = Names(fates)
+    for place, (call, into) in enumerate(zip(calls, parts, strict=True)):
+        operator = f"{call.domain}.{call.op_type}".lstrip(".")
+        fate = Fate(operator, "merged", tuple(into), "replaced by the nodes of its function")
+        fates[names.fresh(call.name or f"{call.op_type}_{place}")] = fate
+    return model, fates
+
+
+def _normalised(
+    proto: onnx.ModelProto, workspace: Workspace
+) -> tuple[ir.Model, list[Inlined], dict[str, int]]:
+    """With the calls, and for each node that one of them made, the call's place."""
     proto = protos.copy(proto)
     _unify_opsets(proto)
     if proto.ir_version < 4:  # These list every weight as an input, though none can be fed.
@@ -68,8 +96,7 @@ def normalise(proto: onnx.ModelProto, workspace: Workspace) -> ir.Model:
                 graph.input, (value for value in graph.input if value.name not in weights)
             )
     try:
-        if proto.functions:
-            _inline(proto)
+        calls = _inline(proto) if proto.functions else []
         model = workspace.deserialize(proto)
         _check_sources(model.graph)
         model.graph.sort()
@@ -79,7 +106,8 @@ def normalise(proto: onnx.ModelProto, workspace: Workspace) -> ir.Model:
         raise InvalidInput(f"the model's graph is malformed: {error}") from None
     model.opset_imports.pop(DOMAIN, None)
     _name_nodes(model.graph)
-    return model
+    made = (node for node in all_nodes(model.graph) if calls and CALL in node.metadata_props)
+    return model, calls, {str(node.name): int(node.metadata_props.pop(CALL)) for node in made}
 
 
 def freeze_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -100,12 +128,13 @@ def _unify_opsets(proto: onnx.ModelProto) -> None:
         opset.version = versions.setdefault(opset.domain, opset.version)
 
 
-def _inline(proto: onnx.ModelProto) -> None:
+def _inline(proto: onnx.ModelProto) -> list[Inlined]:
     graphs = list(protos.graphs_in(proto.graph))
     values = Names(name for graph in graphs for name in protos.names_defined(graph))
     nodes = Names(node.name for graph in graphs for node in graph.node)
-    inline_functions(proto, values.fresh, nodes.fresh)
+    calls = inline_functions(proto, values.fresh, nodes.fresh)
     protos.assign(proto.functions, (f for f in proto.functions if f.domain != DOMAIN))
+    return calls
 
 
 def _check_sources(graph: ir.Graph) -> None:

@@ -17,7 +17,16 @@ from onnxweave.forecast.timeline import Forecast
 from onnxweave.model.channels_last import spelled
 from onnxweave.model.editor import Editor
 from onnxweave.model.input_shapes import Inputs
-from onnxweave.model.normalise import freeze_inputs
+from onnxweave.model.lineage import (
+    Lineage,
+    Outline,
+    after_removal,
+    after_rewrite,
+    chained,
+    names_in,
+    unchanged,
+)
+from onnxweave.model.normalise import freeze_inputs, normalise
 from onnxweave.model.workspace import Workspace
 from onnxweave.passes import (
     assign_slices,
@@ -29,7 +38,7 @@ from onnxweave.passes import (
     repack,
     split_bias,
 )
-from onnxweave.passes.simplify import simplify
+from onnxweave.passes.simplify import UNUSED, simplify
 from onnxweave.planner.plan import Layout, Planner, Schedules
 from onnxweave.planner.policy import SLACK, Evidence, Policy
 
@@ -86,9 +95,16 @@ class Prepared:
     graph: ir.Graph
     proto: onnx.ModelProto
     facts: Facts
-    removed: Mapping[ir.Node, str]  # Nodes of the original, with the reasons.
+    lineage: Lineage
     rewrites: tuple[Rewrite, ...]
     unspelled: onnx.ModelProto  # With the nodes that have their channels last, which ORT lacks.
+
+
+def unprepared(proto: onnx.ModelProto, inputs: Inputs, workspace: Workspace) -> Prepared:
+    """The model with nothing rewritten."""
+    graph = (model := normalise(proto, workspace)).graph
+    proto = workspace.serialize(model)
+    return Prepared(graph, proto, Facts.of(graph, inputs.shapes), unchanged(graph), (), proto)
 
 
 def run_passes(
@@ -111,10 +127,9 @@ def run_passes(
 
     if inputs.static:
         freeze_inputs(model, inputs.shapes)
-    originals = {str(node.name): node for node in all_nodes(model.graph)}
-    as_given = SIMPLIFY in evidence.rejections.passes
+    given, as_given = Outline(model.graph), SIMPLIFY in evidence.rejections.passes
     simplified = {} if as_given else simplify(model, inputs.shapes)
-    removed = {str(node.name): reason for node, reason in simplified.items()}
+    lineage = after_removal(given, names_in(model.graph), simplified, UNUSED)
     facts, time = Facts.of(model.graph, inputs.shapes), None
     rewrites, lost = dict[Pass, Rewrite](), set[Pass]()  # `lost` since the last that was kept.
     show(SIMPLIFY, model.graph, facts)
@@ -122,14 +137,15 @@ def run_passes(
         is_settled = one in lost or (one in rewrites and rewrites[one].kept)
         if is_settled or not one.find(model.graph, facts, policy):
             continue
+        rewrites.pop(one, None)  # It is listed where it was last tried.
         if reason := evidence.rejections.passes.get(one.name):
             rewrites[one] = Rewrite(one, False, reason)
             continue
         changed = workspace.deserialize(workspace.serialize(model))
         found = Facts.of(changed.graph, inputs.shapes)
-        editor = Editor(changed, workspace, removed)
+        editor, earlier = Editor(changed, workspace, lineage), Outline(changed.graph)
         what = one.apply(one.find(changed.graph, found, policy), found, editor)
-        simplify(changed, inputs.shapes)
+        applied, simplified = Outline(changed.graph), simplify(changed, inputs.shapes)
         found = Facts.of(changed.graph, inputs.shapes)
         show(one.name, changed.graph, found)
         time = layout_of(model, facts).microseconds if time is None else time
@@ -156,16 +172,22 @@ def run_passes(
             rewrites[one] = Rewrite(one, False, f"{what}: {reason}")
             lost.add(one)
             continue
-        gone = {name for name, _ in old} - {name for name, _ in new}
-        removed = {**dict.fromkeys(sorted(gone), f"replaced by the {one.name} rewrite"), **removed}
+        left, workless = names_in(changed.graph), _workless(model.graph, facts, simplified)
+        lineage = chained(lineage, after_rewrite(earlier, applied, left, workless, one.name))
         rewrites[one] = Rewrite(one, True, what, frozenset(name for name, _ in old ^ new))
         lost.clear()
         model, facts, time = changed, found, layout.microseconds
     if inputs.static:
         _declare_fixed_shapes(model.graph, facts)
-    reasons = {originals[name]: why for name, why in removed.items() if name in originals}
     proto = workspace.serialize(model)
-    return Prepared(model.graph, spelled(proto), facts, reasons, tuple(rewrites.values()), proto)
+    return Prepared(model.graph, spelled(proto), facts, lineage, tuple(rewrites.values()), proto)
+
+
+def _workless(graph: ir.Graph, facts: Facts, simplified: Mapping[ir.Node, str]) -> set[str]:
+    """The nodes that compute sizes or constants, and those that a rewrite left with no effect."""
+    known = facts.constant | facts.on_host
+    idle = (node for node, reason in simplified.items() if reason != UNUSED)
+    return {str(n.name) for n in (*idle, *(n for n in all_nodes(graph) if n.outputs[0] in known))}
 
 
 def _left_decomposed(layout: Layout, added: Set[str]) -> str:

@@ -33,6 +33,7 @@ _IDLE_IF_SAME_TYPE = frozenset({"Cast", "Expand", "Tile"})
 # With the places where each may stand. The sign of a zero counts: -0 + 0 and -0 - -0 are +0.
 _NEUTRAL_OPERANDS = {"Add": (-0.0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
 _SHARED_CONSTANT_BYTES = 512
+UNUSED = "removed: nothing needs its result once shapes and constants are known"
 
 
 def simplify(model: ir.Model, typical_shapes: Mapping[str, Sequence[int]]) -> dict[ir.Node, str]:
@@ -51,7 +52,7 @@ def _remove_unused(graph: ir.Graph) -> dict[ir.Node, str]:
     needed, removed = set(graph.outputs), {}
     for node in list(reversed(graph)):
         if needed.isdisjoint(node.outputs):
-            removed[node] = "removed: nothing needs its result once shapes and constants are known"
+            removed[node] = UNUSED
             for inner in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])):
                 for position in range(len(inner.inputs)):
                     inner.replace_input_with(position, None)
@@ -174,6 +175,8 @@ class _Simplifier:
             if operator_name(first) == name and orders[0] and orders[1] and len(source.uses()) == 1:
                 node.attributes.add(ir.AttrInt64s("perm", [orders[0][axis] for axis in orders[1]]))
                 node.replace_input_with(0, first.inputs[0])
+                if not source.is_graph_output():
+                    self.removed.setdefault(first, "removed: the Transpose after it does both")
         if name == "Transpose" and (target := self._unmoved_target(node)) is not None:
             node.op_type = "Reshape"
             node.attributes.clear()

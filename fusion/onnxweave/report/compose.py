@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from onnxweave.analysis.dependences import all_nodes, operator_name, subgraphs, values_read
+from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.build.compiled import BuiltCall
 from onnxweave.build.early import starts_early
 from onnxweave.build.kernels import Woven
@@ -18,33 +18,32 @@ from onnxweave.cuda.assemble import Cubin
 from onnxweave.cuda.nvrtc import nvrtc_version
 from onnxweave.measure.measurer import ModelTiming
 from onnxweave.passes.run import SIMPLIFY
-from onnxweave.planner.policy import REJECTED
 from onnxweave.report.choices import choices
+from onnxweave.report.inputs import inputs_report
 from onnxweave.report.latency import latency_report
+from onnxweave.report.nodes import graph_report, original_report, skipped_report
 from onnxweave.report.precision import precision_report
 from onnxweave.report.products import matmul_report
 from onnxweave.report.result import Result, Saving
 from onnxweave.report.schema import (
     REPORT_VERSION,
-    Graph,
     Group,
     Kernel,
     Launches,
-    Node,
     Preemptible,
     Report,
     Resources,
     Rewrite,
     Saved,
-    Skipped,
 )
+from onnxweave.report.summary import summary
+from onnxweave.report.timelines import timelines_report
 from onnxweave.report.tuning import tuning_report
 from onnxweave.runtime.ort import ort
 from onnxweave.sizes import Evaluator
 from onnxweave.verification.records import Verification
 from onnxweave.version import __version__
 from onnxweave.weaver.ranking import rivals
-from onnxweave.wording import counted
 
 _CONVERSION = "precision"
 _KEPT = "The fused model was not faster than {0}, so the output is {0}."
@@ -62,8 +61,7 @@ def compose(
     options, tuning = result.options, tuning_report(result.calls, result.measurements, timing)
     if timing.keeps_original:
         result = _as_original(result, timing.rival)
-    prepared, skipped, shown = result.prepared, result.plan.skipped, dict[str, int]()
-    left = {node: skipped[node] for node in all_nodes(prepared.graph) if node in skipped}
+    graph, shown = graph_report(result), dict[str, int]()
     groups, kernels = [_group(call, result) for call in result.calls], list[Kernel]()
     for group, call in zip(groups, result.calls, strict=True):
         if call.code.cubins:
@@ -73,25 +71,24 @@ def compose(
             _add_code(group, call, place)
     bench = timing.against_given or timing.bench
     latency = latency_report(result, bench, timing.keeps_original and not result.is_converted)
-    removed = {**(result.conversion.removed if result.conversion else {}), **prepared.removed}
+    is_frozen = result.inputs.static and not timing.keeps_original
     return Report(
         version=REPORT_VERSION,
         model=model.name,
-        summary=_KEPT.format(timing.rival) if timing.keeps_original else _summary(result),
+        summary=_KEPT.format(timing.rival) if timing.keeps_original else summary(result),
         shapes=latency["shapes"],
+        inputs=inputs_report(result.prepared.graph, result.inputs, is_frozen),
         chosen=choices(result.inputs),
         arch=list(options.architectures),
         preemptible=bool(options.preemptible),
         latency=latency,
+        timelines=timelines_report(result, graph),
         launches=_launches(result),
         precision=precision_report(result, errors),
         matmul=matmul_report(result),
         rewrites=list(_rewrites(result)),
         groups=groups,
-        skipped=[
-            Skipped(node=str(node.name), operator=operator_name(node), reason=reason)
-            for node, reason in {**left, **removed}.items()
-        ],
+        skipped=skipped_report(result),
         verification=verification,
         tuning=tuning,
         bench=bench,
@@ -102,15 +99,15 @@ def compose(
             "onnx": onnx.__version__,
             "nvrtc": nvrtc_version(),
         },
-        graph=_graph(result),
+        graph=graph,
+        original=original_report(result),
         kernels=kernels,
         folder=None,
     )
 
 
 def _as_original(result: Result, rival: str) -> Result:
-    reason = f"the fused model was not faster than {rival}"
-    prepared = replace(result.prepared, removed={}, rewrites=())
+    prepared, reason = result.unfused(), f"the fused model was not faster than {rival}"
     skipped = dict.fromkeys(all_nodes(prepared.graph), reason)
     plan = replace(result.plan, calls=(), skipped=skipped, launches_with_own=None)
     return replace(result, prepared=prepared, plan=plan, calls=(), after=result.before)
@@ -146,21 +143,6 @@ def _rewrites(result: Result) -> Iterator[Rewrite]:
             launches_saved=saving.launches,
             saved_us=round(saving.microseconds, 3),
         )
-
-
-def _summary(result: Result) -> str:
-    before, after = result.launches
-    change = f"an estimated {before} launches become {after}"
-    if result.calls:
-        nodes = sum(len(call.nodes) for call in result.calls)
-        return f"{nodes} nodes were fused into {counted(len(result.calls), 'group')}: {change}."
-    if cause := next(
-        (why for why in result.plan.skipped.values() if why.startswith(REJECTED)), None
-    ):
-        return f"Nothing was fused. For the first node left out, {cause}."
-    if after < before:
-        return f"Nothing to fuse, but the graph was simplified: {change}."
-    return "Nothing to fuse: no two nodes can share a launch. The report gives each node's reason."
 
 
 def _group(call: BuiltCall, result: Result) -> Group:
@@ -210,23 +192,4 @@ def _resources(cubin: Cubin, entry: str) -> Resources:
     used = cubin.resources[entry]
     return Resources(
         registers=used.registers, spill_bytes=used.spill_bytes, shared_bytes=used.shared_bytes
-    )
-
-
-def _graph(result: Result) -> Graph:
-    prepared = result.prepared
-    homes = {node: call.name for call in result.calls for node in call.nodes}
-    nodes = [n for n in all_nodes(prepared.graph) if n.outputs[0] not in prepared.facts.constant]
-    makers = {value: number for number, node in enumerate(nodes) for value in node.outputs}
-    edges = {
-        (makers[v], number)
-        for number, node in enumerate(nodes)
-        for v in (*values_read(node), *(v for body in subgraphs(node) for v in body.outputs))
-        if v in makers
-    }
-    return Graph(
-        nodes=[
-            Node(name=str(n.name), operator=operator_name(n), group=homes.get(n)) for n in nodes
-        ],
-        edges=[list(edge) for edge in sorted(edges)],
     )

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxweave.analysis.case import Shapes
-from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.build.compiled import BuiltCall
 from onnxweave.cost.gpus import Target
 from onnxweave.forecast.operators import node_steps
@@ -17,6 +16,7 @@ from onnxweave.forecast.timeline import Forecast, Step
 from onnxweave.kernels.operators import PRODUCTS
 from onnxweave.measure.measurements import Measurements
 from onnxweave.model.input_shapes import Inputs
+from onnxweave.model.lineage import Lineage, chained, unchanged
 from onnxweave.options import Options
 from onnxweave.passes.run import SIMPLIFY, Prepared
 from onnxweave.planner.plan import Plan
@@ -50,6 +50,15 @@ class Result:
     notes: Sequence[str]
     given: Forecast  # It differs from `before` if the model was converted.
     conversion: Conversion | None
+    inlined: Lineage  # From the model as it was given to its normal form.
+    unfused: Callable[[], Prepared]  # What is written if the fused model is not faster.
+
+    @functools.cached_property
+    def lineage(self) -> Lineage:
+        """From that normal form to the prepared graph."""
+        if self.conversion is None:
+            return self.prepared.lineage
+        return chained(self.conversion.lineage, self.prepared.lineage)
 
     @functools.cached_property
     def steps(self) -> tuple[list[Step], list[Step]]:
@@ -76,6 +85,11 @@ class Result:
     def savings(self) -> Mapping[str, Saving]:
         return self.savings_at(self.policy.cases[0], self.policy.targets[0])
 
+    @functools.cached_property
+    def _products(self) -> set[str]:
+        nodes = {**self.prepared.lineage, **unchanged(self.prepared.graph)}
+        return {name for name, node in nodes.items() if node.operator in PRODUCTS}
+
     def savings_at(self, shapes: Shapes, target: Target) -> Mapping[str, Saving]:
         """By the name of a call or a pass. Each launch has one owner, so they add up.
 
@@ -88,8 +102,7 @@ class Result:
             **{str(node.name): call.name for call in self.calls for node in call.nodes},
             **{call.name: call.name for call in self.calls},
         }
-        nodes = (*self.prepared.removed, *all_nodes(self.prepared.graph))
-        products = {str(node.name) for node in nodes if operator_name(node) in PRODUCTS}
+        products = self._products
         savings: dict[str, Saving] = defaultdict(Saving)
         for sign, steps in zip((1, -1), both, strict=True):
             for name, step in with_main_nodes(steps, products):

@@ -5,7 +5,7 @@ Fields are added, never removed.
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from onnxweave.measure.bench import Bench
 from onnxweave.precision.records import Precision
@@ -55,6 +55,24 @@ class Latency(LatencyCase):
     cases: list[LatencyCase]
     other_targets: list[LatencyCase]
     remaining: list[Remainder]
+
+
+class Launch(TypedDict):
+    operator: str
+    microseconds: float
+    bound: str
+    on_cpu: bool  # Then it stands for the copies around a node, and does not count as a launch.
+    nodes: list[str]  # Names in `original` before, and in `graph` after.
+    group: str | None
+
+
+class Timeline(TypedDict):
+    """An estimate, in running order."""
+
+    target: str
+    shapes: dict[str, list[int]]
+    before: list[Launch]
+    after: list[Launch]
 
 
 class Matmul(TypedDict):
@@ -123,6 +141,22 @@ class Graph(TypedDict):
     edges: list[list[int]]
 
 
+class OriginalNode(TypedDict):
+    name: str
+    operator: str
+    fate: Literal["kept", "merged", "removed"]
+    into: list[str]  # Names in `graph`.
+    reason: str
+
+
+class ModelInput(TypedDict):
+    name: str
+    kind: str  # "tensor", "optional", "sequence", "map" or "other".
+    type: str
+    dims: list[int | str | None]
+    example: str  # A Python expression in `np` and `rng`.
+
+
 class Skipped(TypedDict):
     node: str
     operator: str
@@ -170,10 +204,12 @@ class Report(TypedDict):
     model: str
     summary: str
     shapes: dict[str, list[int]]
+    inputs: list[ModelInput]
     chosen: list[Choice]
     arch: list[str]
     preemptible: bool
     latency: Latency
+    timelines: list[Timeline]
     launches: Launches
     precision: Precision | None  # None without that option.
     matmul: Matmul
@@ -186,5 +222,6 @@ class Report(TypedDict):
     seconds: dict[str, float]  # Measured wall time of each stage.
     versions: dict[str, str]
     graph: Graph
+    original: list[OriginalNode]
     kernels: list[Kernel]
     folder: Folder | None  # None unless a folder was written, and in its `reports`.
