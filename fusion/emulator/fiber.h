@@ -1,4 +1,7 @@
-/* Switching between stacks, so that a GPU thread can wait anywhere, also inside a call. */
+/* Switching between stacks, so that a GPU thread can wait anywhere, also inside a call.
+ *
+ * Threads compiled to state machines could not, and would need code to save the live registers at
+ * each collective. Hosts other than x86-64 use `swapcontext`, which is far slower. */
 #pragma once
 
 #include <stddef.h>

@@ -5,7 +5,8 @@
  * do not depend on that schedule: each access that a thread makes before it has waited is held
  * against the whole footprint of the launches that it may overlap.
  *
- * The calling thread stands for the stream. */
+ * Only early launches, and kernels of a module that has `griddepcontrol`, are recorded, so all
+ * others run at full speed. The calling thread stands for the stream. */
 #pragma once
 
 #include "abi.h"

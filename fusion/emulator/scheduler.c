@@ -1,5 +1,6 @@
 /* Runs a grid. One fiber runs thread after thread until one of them has to wait; only then does the
- * next thread get a stack of its own. So a kernel that never synchronises never switches. */
+ * next thread get a stack of its own. So a kernel that never synchronises never switches.
+ * A long loop yields now and then, so that a thread can spin on another of its block. */
 #include <fenv.h>
 #include <pthread.h>
 #include <stdlib.h>

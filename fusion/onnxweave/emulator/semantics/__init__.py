@@ -1,4 +1,9 @@
-"""What each instruction does, as LLVM IR. Each module here holds a table of handlers by opcode."""
+"""What each instruction does, as LLVM IR. Each module here holds a table of handlers by opcode.
+
+A new instruction needs a handler here, and a row in `ptx/instructions.py`. A warp-wide one also
+needs a `Collective` in `abi.py` and `machine.h`, and its function in `collectives.c`. A new check
+on memory belongs in `addresses.resolve`, which every access through an address passes.
+"""
 
 from onnxweave.emulator.semantics import (
     atomics,
