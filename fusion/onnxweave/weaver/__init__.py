@@ -1,4 +1,4 @@
-"""Makes one PTX kernel of several independent ones. See docs/concepts/weaver.md."""
+"""Makes one PTX kernel of several independent ones. See docs/concepts/weaving.md."""
 
 from onnxweave.weaver.fusion import STRATEGIES, combine, fuse, weave
 from onnxweave.weaver.members import Fused, Member
