@@ -1,4 +1,4 @@
-"""The checks that time our matrix kernels beside cuBLAS and cuDNN. See docs/concepts/matrix.md."""
+"""Times our matrix kernels beside cuBLAS and cuDNN. See docs/reference/matrix-kernels.md."""
 
 from __future__ import annotations
 

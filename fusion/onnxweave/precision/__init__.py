@@ -1,1 +1,1 @@
-"""Converts an fp32 model to fp16. docs/concepts/precision.md gives the rules."""
+"""Converts an fp32 model to fp16. docs/reference/fp16.md gives the rules."""

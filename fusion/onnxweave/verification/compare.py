@@ -1,4 +1,4 @@
-"""What it means for two results to be the same. docs/concepts/verification.md gives the reasons."""
+"""What it means for two results to be the same. docs/reference/checks.md gives the reasons."""
 
 from __future__ import annotations
 
