@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from onnxweave import tuning
     from onnxweave.comparison import bench, verify
     from onnxweave.cuda.driver import gpu_obstacle, local_gpu
+    from onnxweave.cuda.ort_build import ort_damage
     from onnxweave.emulator import emulate
     from onnxweave.forecast.estimate import estimate
     from onnxweave.hub import fetch
     from onnxweave.kernel import Kernel
+    from onnxweave.model.check import check_model
     from onnxweave.model.folder import ModelFolder, check_outputs
-    from onnxweave.model.load import check_model
     from onnxweave.options import Options
     from onnxweave.pipeline import analyze, optimize
     from onnxweave.progress import Progress
@@ -43,6 +44,7 @@ __all__ = [
     "graph_session",
     "local_gpu",
     "optimize",
+    "ort_damage",
     "preemptible",
     "runtime_library",
     "session",
@@ -60,7 +62,7 @@ _HOMES = {
     "Progress": "progress",
     "analyze": "pipeline",
     "bench": "comparison",
-    "check_model": "model.load",
+    "check_model": "model.check",
     "check_outputs": "model.folder",
     "emulate": "emulator",
     "estimate": "forecast.estimate",
@@ -69,6 +71,7 @@ _HOMES = {
     "graph_session": "runtime.graphs",
     "local_gpu": "cuda.driver",
     "optimize": "pipeline",
+    "ort_damage": "cuda.ort_build",
     "preemptible": "weaver",
     "runtime_library": "runtime.library",
     "session": "runtime.sessions",

@@ -2,7 +2,14 @@
 
 
 class Error(Exception):
-    """The base of all our errors. Raised itself when a check failed, or we did."""
+    """The base of all our errors. Raised itself when a check failed, or we did.
+
+    `field` is the option at fault, by its name in `Options.from_text`, if just one is.
+    """
+
+    def __init__(self, *message: object, field: str | None = None) -> None:
+        super().__init__(*message)
+        self.field = field
 
 
 class InvalidInput(Error):

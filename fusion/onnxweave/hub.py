@@ -12,6 +12,7 @@ from onnxweave.cache import cached
 from onnxweave.errors import Error, InvalidInput
 from onnxweave.genai import CONFIG
 from onnxweave.layout import choose
+from onnxweave.wording import option
 
 _SCHEME = "hf://"
 _NAME = re.compile(
@@ -46,7 +47,9 @@ def _download(given: str, parts: re.Match[str], file_name: Sequence[str]) -> Pat
     repository, folder = parts["repository"], PurePosixPath(parts["folder"].lstrip("/"))
     revision = parts["revision"] and parts["revision"].replace("%2F", "/")
     if folder.suffix.lower() == ".onnx":
-        raise InvalidInput(f"{given} is a file: give its folder, and --file-name {folder.name}")
+        raise InvalidInput(
+            f"{given} is a file: give its folder, and {option('file_name', folder.name)}"
+        )
     try:
         listed = [*map(PurePosixPath, hub.list_repo_files(repository, revision=revision))]
     except Exception:  # The download below takes the cache's copy, or says what is wrong.

@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from onnxweave.errors import InvalidInput
 from onnxweave.genai import CONFIG, LIBRARY, Config
 from onnxweave.outputs import STAGING
+from onnxweave.wording import option
 
 _MOST_GRAPHS = 16
 _MOST_LISTED = 6
@@ -34,7 +35,10 @@ def source_file(path: Path, wanted: Sequence[str] = ()) -> Path:
     """The one graph to optimise, of a file or a folder. For genai, that is the decoder."""
     if not path.is_dir():
         if wanted:
-            raise InvalidInput(f"--file-name chooses among a folder's files, and {path} is none")
+            raise InvalidInput(
+                f"{option('file_name')} chooses among a folder's files, and {path} is none",
+                field="file_name",
+            )
         return path
     graphs = graphs_of(path, wanted)
     return _only(path, graphs if wanted or not (path / CONFIG).is_file() else graphs[:1])
@@ -90,7 +94,8 @@ def choose(names: Sequence[PurePosixPath], wanted: Sequence[str], top: str) -> l
     if len(chosen) > _MOST_GRAPHS:
         raise InvalidInput(
             f"{top} has {len(chosen)} graphs ({_listed(chosen)}), and a model has at most"
-            f" {_MOST_GRAPHS}: give one model's folder, or name its graphs with --file-name"
+            f" {_MOST_GRAPHS}: give one model's folder, or name its graphs with"
+            f" {option('file_name')}"
         )
     return chosen
 
@@ -150,7 +155,7 @@ def _only(folder: Path, graphs: list[PurePosixPath]) -> Path:
     if len(graphs) > 1:
         raise InvalidInput(
             f"{folder} has {len(graphs)} graphs ({_listed(graphs)}), and this takes one:"
-            " give its file, or name it with --file-name"
+            f" give its file, or name it with {option('file_name')}"
         )
     return folder / graphs[0]
 
@@ -179,7 +184,8 @@ def _plain(alternatives: list[PurePosixPath], top: str) -> list[PurePosixPath]:
             return plain
     raise InvalidInput(
         f"{top} has several forms of one graph ({_listed(alternatives)}), and no plain one:"
-        " name the graphs that you use with --file-name"
+        f" name the graphs that you use with {option('file_name')}",
+        field="file_name",
     )
 
 
@@ -190,10 +196,14 @@ def _named(wanted: str, graphs: list[PurePosixPath], top: str) -> list[PurePosix
         return [path]
     found = [name for name in graphs if name.name == str(path)]
     if len(found) > 1:
-        raise InvalidInput(f"{top} has several files named {wanted!r}: give {_listed(found)}")
+        raise InvalidInput(
+            f"{top} has several files named {wanted!r}: give {_listed(found)}", field="file_name"
+        )
     found = found or [n for n in graphs if any(fnmatchcase(t, str(path)) for t in (str(n), n.name))]
     if not found:
-        raise InvalidInput(f"{top} has no graph named {wanted!r}: it has {_listed(graphs)}")
+        raise InvalidInput(
+            f"{top} has no graph named {wanted!r}: it has {_listed(graphs)}", field="file_name"
+        )
     return found
 
 

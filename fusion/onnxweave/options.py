@@ -8,7 +8,8 @@ import operator
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ from onnxweave.cuda.targets import (
     architectures_in,
     capability,
 )
-from onnxweave.errors import InvalidInput
+from onnxweave.errors import Error, InvalidInput
 
 STRATEGIES = ("auto", "weave", "partition", "sequential", "split")
 MATMUL_MODES = ("auto", "library", "own")
@@ -53,10 +54,13 @@ class Options:
     early_launch: bool | None = None  # For experiments: it overrules what a GPU has measured.
 
     def __post_init__(self) -> None:
-        dims = {name: _sizes(name, size) for name, size in (self.dims or {}).items()}
-        shapes = {name: _shape(name, shape) for name, shape in (self.shapes or {}).items()}
+        with _about("dim"):
+            dims = {name: _sizes(name, size) for name, size in (self.dims or {}).items()}
+        with _about("shape"):
+            shapes = {name: _shape(name, shape) for name, shape in (self.shapes or {}).items()}
         lists = [self.arch] if isinstance(self.arch, str | Real) else self.arch or ()
-        arch = (name for text in lists for name in architectures_in(text))
+        with _about("arch"):
+            arch = [name for text in lists for name in architectures_in(text)]
         object.__setattr__(self, "dims", dims)
         object.__setattr__(self, "shapes", shapes)
         object.__setattr__(self, "arch", tuple(dict.fromkeys(arch)))
@@ -64,9 +68,12 @@ class Options:
         names = [names] if isinstance(names, str | os.PathLike) else names
         object.__setattr__(self, "file_name", tuple(map(os.fspath, names)))
         if self.target is not None:
-            object.__setattr__(self, "target", target_named(self.target).name)
+            with _about("target"):
+                object.__setattr__(self, "target", target_named(self.target).name)
         if self.static and len(self.dims_by_case) > 1:
-            raise InvalidInput("static freezes one size of each dimension, but several are given")
+            raise InvalidInput(
+                "static freezes one size of each dimension, but several are given", field="static"
+            )
         _check_choice("strategy", self.strategy, STRATEGIES)
         _check_choice("matmul", self.matmul, MATMUL_MODES)
         if self.precision is not None:
@@ -74,7 +81,8 @@ class Options:
             _check_choice("precision", str(self.precision), PRECISIONS)
         if not (isinstance(self.tune_seconds, Real) and 0 <= self.tune_seconds < math.inf):
             raise InvalidInput(
-                f"tune_seconds must be a number, 0 or more, not {self.tune_seconds!r}"
+                f"tune_seconds must be a number, 0 or more, not {self.tune_seconds!r}",
+                field="tune_seconds",
             )
         object.__setattr__(self, "tune_seconds", float(self.tune_seconds))
 
@@ -130,9 +138,20 @@ class Options:
         )
 
 
+@contextmanager
+def _about(option: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.field = option
+        raise
+
+
 def _check_choice(option: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
-        raise InvalidInput(f"unknown {option} {value!r}: choose one of {', '.join(choices)}")
+        raise InvalidInput(
+            f"unknown {option} {value!r}: choose one of {', '.join(choices)}", field=option
+        )
 
 
 def _size(name: str, size: int) -> int:
@@ -182,7 +201,7 @@ def _settings(
 ) -> dict[str, _Value]:
     settings: dict[str, _Value] = {}
     for text in texts:
-        malformed = InvalidInput(f"{option} {text!r} is not of the form {form}")
+        malformed = InvalidInput(f"{option} {text!r} is not of the form {form}", field=option)
         name, _, spelled = text.rpartition("=")  # The name may itself hold a "=".
         if not (name := name.strip()):
             raise malformed
@@ -191,5 +210,7 @@ def _settings(
         except ValueError:
             raise malformed from None
         if settings.setdefault(name, value) != value:
-            raise InvalidInput(f"{option} {name!r} is given twice, with different values")
+            raise InvalidInput(
+                f"{option} {name!r} is given twice, with different values", field=option
+            )
     return settings

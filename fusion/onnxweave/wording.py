@@ -1,8 +1,21 @@
 """Numbers and names in sentences."""
 
 import itertools
+import os
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+
+
+def option(name: str, value: str | None = None) -> str:
+    """An option as the reader would give it: a flag, or a field of the service's form.
+
+    The service chooses with a variable, which also reaches the processes that a job starts.
+    """
+    if os.environ.get("ONNXWEAVE_OPTION_STYLE") == "field":
+        return f"`{name}`" if value is None else f"`{name}={value}`"
+    flag = f"--{name.replace('_', '-')}"
+    return flag if value is None else shlex.join([flag, value])
 
 
 def counted(number: int, noun: str) -> str:

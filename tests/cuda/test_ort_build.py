@@ -11,7 +11,7 @@ import pytest
 import onnxweave
 
 CPU, GPU = "onnxruntime", "onnxruntime-gpu"
-ASK = "from onnxweave.cuda import ort_build as o; print(o.cuda_major(), o.damage_and_remedy())"
+ASK = "from onnxweave.cuda import ort_build as o; print(o.cuda_major(), o.ort_damage())"
 
 
 def write_wheel(folder, package, version, build_info):

@@ -32,7 +32,7 @@ def array(old=b"", new=b""):
 
 def read(content, folder):
     (folder / "in.npz").write_bytes(content)
-    return read_samples(folder / "in.npz")
+    return {name: each.values for name, each in read_samples(folder / "in.npz").items()}
 
 
 @pytest.mark.parametrize(

@@ -35,5 +35,5 @@ def _common(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    if damage := ort_build.damage_and_remedy():
+    if damage := ort_build.ort_damage():
         print(f"onnxweave: warning: {damage}", file=sys.stderr)

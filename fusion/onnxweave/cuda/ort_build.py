@@ -56,7 +56,8 @@ def damage() -> str:
     return ""
 
 
-def damage_and_remedy() -> str:
+def ort_damage() -> str:
+    """What has happened to onnxruntime-gpu, with the command that mends it. Empty if nothing."""
     happened = damage()
     return happened and f"{happened}. To mend it, run: {mending_command()}"
 

@@ -31,6 +31,7 @@ from onnxweave.options import Options
 from onnxweave.progress import Stages
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 from onnxweave.verification.coverage import Sample
+from onnxweave.wording import option
 
 _PROBE_SECONDS = 120
 
@@ -72,7 +73,7 @@ class Measurer:
         elif process.setup.gpu.arch not in options.architectures:
             self._obstacle = f"this machine's GPU, {process.setup.gpu.arch}, is not a target"
         elif not options.tune_seconds:
-            self._obstacle = "--tune-seconds is 0"
+            self._obstacle = f"{option('tune_seconds')} is 0"
         else:
             try:
                 rival = rival_for(not self._cuda_obstacle, process.run(_PROBE_SECONDS, has_blas))

@@ -22,7 +22,7 @@ class Inputs:
     fits: tuple[Fit, ...]  # The typical sizes. The first leads.
     fitter: Fitter
     asked: frozenset[Axis]  # Those whose size the model declares, or the options give.
-    given: Arrays  # The samples that came with `--inputs`.
+    given: Arrays  # The samples of the option `inputs`.
     found: Arrays  # Values that the model ran on, when it refused the usual ones.
     tried: frozenset[Axis]  # Those whose size was found in the same way.
     obstacle: str  # If the types of its inputs or outputs keep us from running the model.

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
@@ -13,7 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo
 
 from onnxweave.errors import InvalidInput
-from onnxweave.layout import graphs_of, model_file, source_file
+from onnxweave.layout import model_file
 from onnxweave.model import limits, protos
 from onnxweave.model.normalise import normalise
 from onnxweave.model.sparse import check_sparse, make_dense
@@ -46,27 +45,9 @@ class Loaded:
     data_files: frozenset[Path]
 
 
-def check_model(
-    path: str | os.PathLike[str],
-    *,
-    file_name: Sequence[str] = (),
-    max_nodes: int | None = None,
-    max_depth: int | None = None,
-) -> None:
-    """A quick look at a model file, or a folder's graphs. Raises if one cannot be optimised."""
-    if Path(path).is_dir():
-        for name in graphs_of(Path(path), file_name):
-            _check_graph(Path(path, name), max_nodes, max_depth)
-    else:
-        _check_graph(source_file(Path(path), file_name), max_nodes, max_depth)
-
-
-def _check_graph(path: Path, max_nodes: int | None, max_depth: int | None) -> None:
-    proto = _read(path, max_nodes, is_outline=True).proto
-    limits.check_declared_inputs(proto)
-    depth = max(_depth(nodes) for nodes in (proto.graph.node, *(f.node for f in proto.functions)))
-    if max_depth is not None and depth > max_depth:
-        raise InvalidInput(f"{path} nests subgraphs {depth} deep, over the limit of {max_depth}")
+def read_outline(path: Path, max_nodes: int | None) -> onnx.ModelProto:
+    """The model as it is stored, which may lack the data of its tensors."""
+    return _read(path, max_nodes, is_outline=True).proto
 
 
 def load(path: Path, workspace: Workspace, hollow: bool = False) -> Loaded:
@@ -86,7 +67,6 @@ def load(path: Path, workspace: Workspace, hollow: bool = False) -> Loaded:
 
 
 def _read(path: Path, max_nodes: int | None = None, is_outline: bool = False) -> Loaded:
-    """An outline may lack the data of its tensors."""
     proto = parse_model(path)
     limits.check_tensors(proto, path, PROTOBUF_LIMIT if is_outline else path.stat().st_size)
     check_sparse(proto, path)
@@ -104,10 +84,6 @@ def _naming_damage(path: Path) -> Iterator[None]:
         yield
     except (ValueError, TypeError, onnx.checker.ValidationError) as error:
         raise InvalidInput(f"{path} has a damaged tensor: {error}") from None
-
-
-def _depth(nodes: Iterable[onnx.NodeProto]) -> int:
-    return max((1 + _depth(g.node) for node in nodes for g in protos.subgraphs(node)), default=0)
 
 
 def parse_model(path: Path) -> onnx.ModelProto:

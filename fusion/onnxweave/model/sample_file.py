@@ -1,13 +1,16 @@
-"""The `.npz` file of real inputs that `--inputs` names."""
+"""The `.npz` file of real inputs that the option `inputs` names."""
 
 from __future__ import annotations
 
 import math
+import os
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
@@ -16,21 +19,33 @@ from onnxweave.model.limits import MOST_INPUT_ELEMENTS, gigabytes, memory_bytes,
 
 _HOW = "save the inputs with numpy.savez(file, name=array, ...)"
 _COPIES = 8  # A job takes more than this many times the bytes of its samples.
+_GLANCE = 4096  # Elements.
 
 
-def read_samples(path: Path) -> dict[str, NDArray[Any]]:
+@dataclass(frozen=True)
+class Sample:
+    shape: tuple[int, ...]
+    values: NDArray[Any]  # After a glance, only the first few, in a vector.
+
+
+def read_samples(path: str | os.PathLike[str] | None, is_glance: bool = False) -> dict[str, Sample]:
+    """A glance reads the start of each array, so it takes no longer for a large one."""
+    if path is None:
+        return {}
     try:
-        file = path.open("rb")
+        file = Path(path).open("rb")  # noqa: SIM115
     except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+        raise InvalidInput(f"cannot read {path}: {error.strerror}", field="inputs") from None
     try:
         with file, _archive(file) as archive:
-            _check_size(archive.infolist(), path)
-            return {m.filename.removesuffix(".npy"): _array(archive, m) for m in archive.infolist()}
+            members = archive.infolist()
+            if not is_glance:
+                _check_size(members, Path(path))
+            return {m.filename.removesuffix(".npy"): _read(archive, m, is_glance) for m in members}
     except (Error, MemoryError):
         raise
     except Exception as error:  # zipfile, its decompressors and NumPy share no narrower base.
-        raise InvalidInput(f"{path} is not a usable .npz file: {error}") from None
+        raise InvalidInput(f"{path} is not a usable .npz file: {error}", field="inputs") from None
 
 
 def write_samples(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -61,15 +76,23 @@ def _check_size(members: list[zipfile.ZipInfo], path: Path) -> None:
         )
 
 
-def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, is_glance: bool) -> Sample:
     name = member.filename.removesuffix(".npy")
     if name == member.filename:
         raise ValueError(f"it holds other files than arrays, such as {name!r}")
     try:
         with archive.open(member) as file:
-            if (problem := _problem(file, member.file_size)) is None:
+            is_first = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+            if (problem := _problem(shape, dtype, member.file_size - file.tell())) is None:
+                if is_glance:
+                    count = min(math.prod(shape), _GLANCE)
+                    return Sample(
+                        shape, np.ndarray(count, dtype, file.read(count * dtype.itemsize))
+                    )
                 file.seek(0)
-                return npy.read_array(file, allow_pickle=False)
+                return Sample(shape, npy.read_array(file, allow_pickle=False))
     except MemoryError:
         raise
     except Exception as error:  # As above.
@@ -77,13 +100,11 @@ def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
     raise ValueError(f"its array {name!r} {problem}")
 
 
-def _problem(file: IO[bytes], size: int) -> str | None:
+def _problem(shape: tuple[int, ...], dtype: np.dtype[Any], stored: int) -> str | None:
     """NumPy allocates what the header says, and zipfile checks a CRC only at a member's end."""
-    is_first = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
     if dtype.hasobject:
         return "holds pickled Python objects: save numbers, or text with dtype=str"
-    if (stored := size - file.tell()) != math.prod(shape) * dtype.itemsize:
+    if stored != math.prod(shape) * dtype.itemsize:
         return f"is damaged: it has {stored:,} bytes for the shape {list(shape)} of {dtype}"
     if span(shape) > MOST_INPUT_ELEMENTS:
         return f"has the shape {list(shape)}, over the limit of {MOST_INPUT_ELEMENTS:,} elements"

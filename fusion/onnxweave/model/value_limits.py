@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import math
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -19,6 +18,7 @@ from onnxweave.analysis.weights import read_tensor
 from onnxweave.errors import Unsupported
 from onnxweave.kernels import dtypes
 from onnxweave.model.limits import MOST_INPUT_ELEMENTS, gigabytes, memory_bytes, span
+from onnxweave.wording import option
 
 # Elements in one constant, and in all. ONNX's own VGG-19 makes its weights with ConstantOfShape.
 _FREE_CONSTANTS = 2**27, 2**28
@@ -164,9 +164,9 @@ class _Sizes:
             axes = zip(self._dims(name, shape), old[name], shape, strict=True)
             changed = {getattr(dim, "value", None): now for dim, was, now in axes if was != now}
             if all(changed):
-                yield from (f"--dim {shlex.quote(f'{dim}={n}')}" for dim, n in changed.items())
+                yield from (option("dim", f"{dim}={n}") for dim, n in changed.items())
             else:
-                yield "--shape " + shlex.quote(f"{name}={'x'.join(map(str, shape))}")
+                yield option("shape", f"{name}={'x'.join(map(str, shape))}")
 
     def _dims(self, name: str, shape: Sequence[int]) -> Sequence[object]:
         declared = self._inputs[name].shape

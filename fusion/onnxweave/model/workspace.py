@@ -25,6 +25,7 @@ from onnxweave.analysis.weights import map_tensor
 from onnxweave.errors import Error, OutOfMemory
 from onnxweave.model import map_types, protos
 from onnxweave.supervisor import temporary_folder
+from onnxweave.wording import option
 
 # ORT's shape inference reads small tensors, and cannot when they are external.
 INLINE_BYTES = 4096
@@ -154,7 +155,7 @@ def temporary_workspace() -> Iterator[Workspace]:
     except MemoryError as error:
         raise OutOfMemory(
             f"the job ran out of memory ({str(error) or 'no size is known'}): give smaller sizes"
-            " with --dim or --shape, or more memory"
+            f" with {option('dim')} or {option('shape')}, or more memory"
         ) from None
     except OSError as error:
         if workspace is None:

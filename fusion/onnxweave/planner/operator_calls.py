@@ -26,12 +26,13 @@ from onnxweave.planner.policy import Evidence, Policy
 from onnxweave.planner.regions import Site
 from onnxweave.planner.times import MARGIN
 from onnxweave.runtime.format import MAX_FUNCTIONS
+from onnxweave.wording import option
 
 TOO_MANY = f"a model can hold at most {MAX_FUNCTIONS} different fused kernels"
 _READ_PACKED = "the attention after it reads the packed tensor"
 _STAYS_FOLDED = (
     f"it stays ORT's own operator: our kernels are not estimated to be {MARGIN} times as fast at"
-    " a typical size. --matmul own takes it"
+    f" a typical size. {option('matmul', 'own')} takes it"
 )
 
 

@@ -44,12 +44,14 @@ from onnxweave.planner.times import (
 from onnxweave.planner.unpacking import unpacking_branch
 from onnxweave.runtime.format import MAX_FUNCTIONS
 from onnxweave.tuning.records import Record
+from onnxweave.wording import option
 
 Schedules = dict[tuple[str, str], Site | Error]  # By kind and setting. It may outlast a plan.
 
 _NO_GAIN = (
     f"it stays with cuBLAS, cuDNN or ORT: our kernel is not estimated to be {MARGIN} times as fast"
-    " (with one row, as fast), and no GPU has measured it to be faster. --matmul own takes it"
+    " (with one row, as fast), and no GPU has measured it to be faster."
+    f" {option('matmul', 'own')} takes it"
 )
 
 

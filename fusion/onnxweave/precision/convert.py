@@ -17,12 +17,13 @@ from onnxweave.analysis.dependences import operator_name
 from onnxweave.analysis.facts import Facts
 from onnxweave.errors import InvalidInput, Unsupported
 from onnxweave.model.input_shapes import Inputs, Shapes
+from onnxweave.model.lineage import Lineage, Outline, after_removal, names_in, unchanged
 from onnxweave.model.load import load
 from onnxweave.model.normalise import normalise
 from onnxweave.model.save import FilePath, save
 from onnxweave.model.workspace import Workspace, temporary_workspace, weight_bytes
 from onnxweave.options import Options
-from onnxweave.passes.simplify import simplify
+from onnxweave.passes.simplify import UNUSED, simplify
 from onnxweave.precision.accuracy import LIMIT, Accuracy, culprits, errors_of
 from onnxweave.precision.choose import Chooser
 from onnxweave.precision.findings import Findings
@@ -37,7 +38,7 @@ from onnxweave.verification.records import Comparison
 from onnxweave.verification.runner import RunFailed, Runner
 from onnxweave.verification.samples import TYPICAL, Feeds
 from onnxweave.verification.tryout import runnable_inputs
-from onnxweave.wording import counted
+from onnxweave.wording import counted, option
 
 # The search for lossy nodes runs the model as often as fits this many bytes of weights.
 _WORK, _FEWEST_TRIALS, _MOST_TRIALS = 1 << 33, 8, 64
@@ -51,7 +52,7 @@ class Conversion:
     model: onnx.ModelProto
     converted: int  # Nodes.
     kept: Sequence[KeptNode]
-    removed: Mapping[ir.Node, str]  # By simplifying, which comes first so that it is in fp32.
+    lineage: Lineage  # Nodes go by simplifying, which comes first so that it is in fp32.
     errors: Mapping[str, float]  # By output, if every operator rounds its result.
     decided: frozenset[str]  # The outputs that are not held to the limit: see `Accuracy`.
     worst: float  # Of what is held to it.
@@ -102,11 +103,14 @@ def convert(
     """`known` repeats an earlier conversion, whatever these samples show."""
     sampler = Sampler(original, inputs, workspace)
     if sampler.has_foreign or inputs.obstacle:
-        raise Unsupported(f"--precision fp16 must run the model on samples, but {sampler.obstacle}")
+        raise Unsupported(
+            f"{option('precision', 'fp16')} must run the model on samples, but {sampler.obstacle}"
+        )
     samples = [sample.feeds for sample in sampler.samples_at_every_size]
     masked = [] if known else _with_uniform_masks(sampler, samples[0])
     del sampler
     model = normalise(original, workspace)
+    given, lineage = Outline(model.graph), unchanged(model.graph)
     removed = simplify(model, inputs.shapes)
     facts = Facts.of(model.graph, inputs.shapes)
     floats = Floats(model.graph, facts)
@@ -115,8 +119,8 @@ def convert(
     seen = {value.name for value in chooser.inner if _has_elements(value, facts)}
     if blind := [name for name in accuracy.blind if name in seen]:
         raise InvalidInput(
-            f"--precision fp16 cannot tell what it would lose: {blind[0]!r} is empty, NaN or"
-            " infinite on every sample. Give real inputs with --inputs"
+            f"{option('precision', 'fp16')} cannot tell what it would lose: {blind[0]!r} is empty,"
+            f" NaN or infinite on every sample. Give real inputs with {option('inputs')}"
         )
     findings = known or find_ranges(model, facts, floats, [*samples, *masked], workspace)
     choice = chooser.choose(findings)
@@ -145,11 +149,10 @@ def convert(
     if choice.narrow:
         make_narrow(model, choice.narrow, floats, workspace)
         findings.record_in(result := workspace.serialize(model))
+        lineage = after_removal(given, names_in(model.graph), removed, UNUSED)
     of_outputs = {name: errors[name] for name in accuracy.outputs}
     judged = of_outputs, accuracy.decided, accuracy.worst(errors)
-    return Conversion(
-        original, result, len(choice.narrow), kept, removed if choice.narrow else {}, *judged
-    )
+    return Conversion(original, result, len(choice.narrow), kept, lineage, *judged)
 
 
 def _with_uniform_masks(sampler: Sampler, feeds: Feeds) -> list[Feeds]:

@@ -18,7 +18,7 @@ from onnxweave.planner.times import products_of, works_of
 from onnxweave.report.result import Result
 from onnxweave.report.schema import Latency, LatencyCase, Remainder
 from onnxweave.runtime.sessions import CUDA_PROVIDER
-from onnxweave.wording import counted, duration, tally
+from onnxweave.wording import counted, duration, option, tally
 
 _SHOWN = 3
 
@@ -120,8 +120,8 @@ def _advice(result: Result, steps: Sequence[Step], call: Call | None, bound: str
     gains = [gain for name, gain in result.plan.gains_with_own.items() if name in names]
     if sum(gains) > microseconds(steps) * (SLACK - 1):
         return (
-            f"--matmul own might save {duration(sum(gains))} on {counted(len(gains), 'product')}."
-            " That is too close to call without a GPU"
+            f"{option('matmul', 'own')} might save {duration(sum(gains))} on"
+            f" {counted(len(gains), 'product')}. That is too close to call without a GPU"
         )
     facts = result.plan.facts
     sites = [site for site in (call.sites if call else ()) if products_of(site)]

@@ -6,7 +6,7 @@ from onnxweave.analysis.dependences import all_nodes, operator_name
 from onnxweave.kernels.operators import PRODUCTS
 from onnxweave.report.result import Result
 from onnxweave.report.schema import Matmul
-from onnxweave.wording import counted
+from onnxweave.wording import counted, option
 
 
 def matmul_report(result: Result) -> Matmul:
@@ -25,7 +25,8 @@ def matmul_report(result: Result) -> Matmul:
         advice += ", in TF32 unless the session has use_tf32=0. " if tf32 else ". "
     if plan.launches_with_own is not None:
         advice += (
-            f"--matmul own would take {'the rest' if own else 'the products'} from cuBLAS and cuDNN"
+            f"{option('matmul', 'own')} would take {'the rest' if own else 'the products'}"
+            " from cuBLAS and cuDNN"
             f" and leave an estimated {counted(plan.launches_with_own, 'launch')}, which need not"
             " be faster. On a GPU, auto takes those that it measures to be faster."
         )

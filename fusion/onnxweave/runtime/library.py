@@ -15,7 +15,7 @@ def runtime_library() -> Path:
 
     On a machine with an NVIDIA driver, this also loads what ORT's CUDA provider will need.
     """
-    if damage := ort_build.damage_and_remedy():
+    if damage := ort_build.ort_damage():
         warnings.warn(damage, stacklevel=2)
     load_libraries()
     return library_path()

@@ -11,7 +11,7 @@ try:
     import onnxruntime as ort
     from onnxruntime import InferenceSession as _  # noqa: F401  What an uninstall leaves imports.
 except ImportError as error:
-    cause = ort_build.damage_and_remedy() or f"{error}. `onnxweave doctor` has the remedy"
+    cause = ort_build.ort_damage() or f"{error}. `onnxweave doctor` has the remedy"
     raise Error(f"ONNX Runtime does not load: {cause}") from error
 
 __all__ = ["ort"]

@@ -64,10 +64,12 @@ def session(
 ) -> ort.InferenceSession:
     """An ONNX Runtime session for a fused model, given as a file, a folder or bytes.
 
-    `cuda` runs the fused kernels on the GPU, `emulator` runs them in the emulator, and `cpu` runs
-    the operators that they replaced. `auto` is `cuda` if that is usable, and otherwise `cpu` with a
-    warning. `provider_options` are the CUDA provider's. The emulator follows only their `use_tf32`,
-    which is off there unless it is given. `cuda` and `emulator` register our library in
+    The `device` `cuda` runs the fused kernels on the GPU, and raises `Unsupported` where ORT would
+    fall back to the CPU. `emulator` runs them in the emulator, and `cpu` runs the operators that
+    they replaced. `auto` is `cuda` if that is usable, and otherwise `cpu` with a warning.
+
+    `provider_options` are the CUDA provider's, such as `device_id`. The emulator follows only their
+    `use_tf32`, which is off there unless it is given. `cuda` and `emulator` register our library in
     `sess_options`, which then serve only that device.
 
     Among the sessions of this process that have a `priority`, a run of a higher one takes the GPU
@@ -98,7 +100,8 @@ def session_options(device: str = "auto") -> ort.SessionOptions:
     """Options with our library, for a framework that opens the sessions itself.
 
     `device` is as for `session`. The framework picks the provider: CUDA's for `cuda`, and the CPU's
-    for `emulator`. No GPU's memory is taken here, since the framework picks the GPU too.
+    for `emulator`. Without a usable GPU, `auto` warns and registers nothing. No GPU's memory is
+    taken here, since the framework picks the GPU too.
     """
     _check_device(device)
     if device == "emulator":
@@ -149,15 +152,13 @@ def _check_device(device: str) -> None:
 def _missing_gpu(ordinal: int = 0) -> str:
     """A damaged ONNX Runtime is named here too, or it would show only once there is a GPU."""
     cause = gpu_obstacle(ordinal) or ("" if local_gpu() else _NO_GPU)
-    return cause and ". Also, ".join(filter(None, [cause, ort_build.damage_and_remedy()]))
+    return cause and ". Also, ".join(filter(None, [cause, ort_build.ort_damage()]))
 
 
 def _missing_provider(name: str) -> str:
     if name in ort.get_available_providers():
         return driver_mismatch()
-    return ort_build.damage_and_remedy() or (
-        f"this ONNX Runtime has no {name} (onnxruntime-gpu has)"
-    )
+    return ort_build.ort_damage() or f"this ONNX Runtime has no {name} (onnxruntime-gpu has)"
 
 
 def _driver(device: Literal["emulator", "gpu"]) -> str:

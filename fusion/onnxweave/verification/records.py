@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 from onnxweave.verification.samples import PLAIN
+from onnxweave.wording import option
 
 
 class Comparison(TypedDict):
@@ -42,5 +43,6 @@ def failure(check: Comparison) -> str:
         return f"{where}, {problem(check)}"
     return (
         f"{where}, {problem(check)}. The original itself moves by {check['noise_floor']:.2g} when"
-        " its rounding changes: if the inputs were generated, give real ones with --inputs"
+        " its rounding changes: if the inputs were generated, give real ones with"
+        f" {option('inputs')}"
     )

@@ -10,7 +10,6 @@ import heapq
 import itertools
 import math
 import re
-import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +33,7 @@ from onnxweave.verification.pieces import is_large
 from onnxweave.verification.runner import RunFailed, Runner, TooLong, with_unrunnable_marked
 from onnxweave.verification.samples import typical_sample
 from onnxweave.verification.substitutes import can_substitute, front_of
+from onnxweave.wording import option
 
 _MOST_RUNS, _MOST_SECONDS = 400, 120
 # Neither an input nor another tensor is made larger than this, unless one already is.
@@ -124,8 +124,9 @@ def _without(findings: Findings, key: str | Axis) -> Findings:
 
 def too_long(where: str, error: TooLong) -> str:
     return (
-        f"a Loop did not end {where}: {error}. Give inputs that end it sooner with --inputs, or"
-        " smaller sizes with --dim or --shape. If it needs that long, set ONNXWEAVE_LOOP_SECONDS"
+        f"a Loop did not end {where}: {error}. Give inputs that end it sooner with"
+        f" {option('inputs')}, or smaller sizes with {option('dim')} or {option('shape')}."
+        " If it needs that long, set ONNXWEAVE_LOOP_SECONDS"
     )
 
 
@@ -181,7 +182,8 @@ def _advice(culprits: Sequence[Input], inputs: Inputs) -> str:
     for fed in culprits:
         names += (f"{fed.name}.{n}" for n in range(2)) if fed.lists else [fed.name]
     arrays = ", ".join(f"{n}=..." if n.isidentifier() else f"**{{{n!r}: ...}}" for n in names)
-    advice = f'Add --inputs inputs.npz, with real ones from numpy.savez("inputs.npz", {arrays})'
+    samples = option("inputs", "inputs.npz")
+    advice = f'Add {samples}, with real ones from numpy.savez("inputs.npz", {arrays})'
     open_axes = unasked_axes(culprits, inputs)
     given = {
         fed.name: [a for a in fed.dynamic_axes if (fed.name, a) not in open_axes]
@@ -206,14 +208,16 @@ def _flags(
     inputs: Inputs,
 ) -> str:
     """Those that give these axes their `size`."""
-    flags: list[tuple[str, str]] = []
+    flags: list[str] = []
     for each, chosen in ((each, axes[each.name]) for each in fed if axes.get(each.name)):
         if all(map(each.shared_label, chosen)):
-            flags += (("--dim", f"{each.labels[a]}={size(each.name, a)}") for a in chosen)
+            flags += (option("dim", f"{each.labels[a]}={size(each.name, a)}") for a in chosen)
             continue
         own = enumerate(inputs.shapes[each.name])
         shape = "x".join(size(each.name, a) if a in chosen else str(n) for a, n in own)
         flags.append(
-            ("--shape", f"{each.name}={shape if each.has_rank or 'N' not in shape else 'SIZES'}")
+            option(
+                "shape", f"{each.name}={shape if each.has_rank or 'N' not in shape else 'SIZES'}"
+            )
         )
-    return " ".join(map(shlex.join, dict.fromkeys(flags)))
+    return " ".join(dict.fromkeys(flags))
