@@ -1,4 +1,4 @@
-"""The state of the service. No part of it names a job, a token or a path."""
+"""The state of the service. It names no job and no secret, and a path only to those let in."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import contextlib
 import functools
 import logging
 import platform
+import shlex
 import shutil
 from collections.abc import Sequence
 from importlib import metadata
@@ -18,6 +19,7 @@ import onnxweave
 from onnxweave_service.jobs import Status
 from onnxweave_service.logs import fields
 from onnxweave_service.service import Service
+from onnxweave_service.settings import PREFIX, Settings
 from onnxweave_service.storage import STORAGE_ERRORS, is_disk_full
 from onnxweave_service.store import statistics
 from onnxweave_service.store.database import STORE_ERRORS, cause
@@ -84,16 +86,18 @@ class Health(BaseModel):
         return [check for name, check in self.checks.items() if name in _ESSENTIAL and not check.ok]
 
 
-async def examine(service: Service, *, sizes: bool = True) -> Health:
-    """`sizes` adds the parts whose cost grows with the number of jobs kept."""
+async def examine(service: Service, *, is_trusted: bool = True) -> Health:
+    """A trusted caller also gets paths, and the parts whose cost grows with the jobs kept."""
     limits = Limits.model_validate(service.settings, from_attributes=True)
     health = Health(limits=limits, tools=_tools())
     database, storage = await asyncio.gather(
-        _read_store(service, health, sizes), _check_storage(service)
+        _read_store(service, health, is_trusted), _check_storage(service)
     )
     health.checks = {"database": database, "storage": storage, "runtime": _check_runtime()}
     if health.workers is not None and health.queue:
-        health.checks |= _check_workers(health.workers, health.queue)
+        health.checks |= _check_workers(
+            health.workers, health.queue, _how_to_join(service.settings, is_trusted)
+        )
         if health.queue.depth >= limits.max_queue_length:
             remedy = "add workers, cancel jobs, or raise ONNXWEAVE_MAX_QUEUE_LENGTH"
             health.checks["queue"] = _fault("the queue is full, so new jobs are refused", remedy)
@@ -153,7 +157,25 @@ def _check_runtime() -> Check:
     return Check()
 
 
-def _check_workers(workers: Sequence[WorkerState], queue: statistics.Queue) -> dict[str, Check]:
+def _how_to_join(settings: Settings, is_trusted: bool) -> str:
+    """The command for a worker of this server. Its URLs are not shown: they may be secret."""
+    urls = {"DATABASE_URL": settings.database_url, "STORAGE_URL": settings.storage_url}
+    variables = [PREFIX + name for name, url in urls.items() if url]
+    if (settings.storage_url or "").startswith("s3:"):
+        variables.append("AWS_*")
+    same = f", with the server's own {', '.join(variables)} in its environment" * bool(variables)
+    if all(urls.values()):
+        return f"`onnxweave-service worker`{same}"
+    if not is_trusted:
+        return f"a worker on the server's machine and its data folder{same}"
+    folder = str(settings.data_dir.expanduser().resolve()).encode(errors="replace").decode()
+    command = shlex.join(["onnxweave-service", "worker", "--data-dir", folder])
+    return f"`{command}` on the server's machine{same}"
+
+
+def _check_workers(
+    workers: Sequence[WorkerState], queue: statistics.Queue, joining: str
+) -> dict[str, Check]:
     up = [worker for worker in workers if worker.is_up]
     faults = sorted(
         {worker.fault for worker in workers if worker.state == "faulty" and worker.fault}
@@ -161,16 +183,23 @@ def _check_workers(workers: Sequence[WorkerState], queue: statistics.Queue) -> d
     checks = {"worker": Check()}
     if faults:
         detail = f"a worker is paused, as {faults[0]}"
-        remedy = "put that right, on the worker or in its settings. It resumes by itself"
+        remedy = (
+            f"put that right, and it resumes by itself. If its settings are wrong, start {joining}"
+        )
         checks["fleet" if up else "worker"] = _fault(detail, remedy)
     elif not up:
-        remedy = "start one with `onnxweave-service worker`"
+        remedy = f"start {joining}"
         checks["worker"] = _fault("no worker is running, so jobs wait", remedy)
     elif len(up) < len(workers):
         detail = "a worker has stopped sending heartbeats, and others have taken its work"
         checks["fleet"] = _fault(detail, "restart it. This notice goes after ten minutes")
+    if any(worker.has_damaged_ort for worker in up):
+        remedy = "run `onnxweave doctor` on it, then the command that it prints, and restart it"
+        checks["onnxruntime"] = _fault(
+            "a worker's onnxruntime-gpu is overwritten or incomplete", remedy
+        )
     if queue.waiting_for_gpu and not any(worker.gpu for worker in up):
-        remedy = "start `onnxweave-service worker` on a machine with a GPU, or cancel them"
+        remedy = f"where a GPU is visible, start {joining}. Or cancel them"
         checks["gpu"] = _fault("jobs are waiting for a GPU, and no worker has one", remedy)
     return checks
 

@@ -88,7 +88,7 @@ async def sweep(service: Service, min_age: float = _ORPHAN_SECONDS) -> None:
     before = time.time() - min_age
     old = await asyncio.to_thread(lambda: [e for e in service.storage.inventory() if e[2] < before])
     if old:
-        unfinished, results = await service.database.ask(service.jobs.keys_in_use)
+        unfinished, needed = await service.database.ask(service.jobs.keys_in_use)
         await service.storage.discard(
-            key for key, job_id, _ in old if job_id not in unfinished and key not in results
+            key for key, job_id, _ in old if job_id not in unfinished and key not in needed
         )

@@ -9,7 +9,7 @@ from enum import StrEnum
 from pathlib import PurePosixPath
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 import onnxweave
 from onnxweave_service.names import is_graph
@@ -43,6 +43,15 @@ class File(_Record):
     sha256: str | None = None
 
 
+class ModelInput(_Record):
+    name: str
+    type: str = Field(description="NumPy's name for it.", examples=["int64"])
+    dims: tuple[int | str | None, ...] = Field(
+        description="For each axis: its fixed size, its name, or null.",
+        examples=[["batch_size", 128]],
+    )
+
+
 class Submission(_Record):
     model: File
     data: tuple[File, ...] = ()
@@ -52,6 +61,7 @@ class Submission(_Record):
     gpu: bool = False
     reuse: bool = True
     folder: bool = False
+    model_inputs: tuple[ModelInput, ...] | None = None  # If the upload was inspected.
 
     @property
     def asks_for_folder(self) -> bool:
@@ -91,8 +101,8 @@ class Result(_Record):
 class Failure(_Record):
     """Why a job failed: a `code` for programs, and one message for people."""
 
-    code: str
-    detail: str
+    code: str = Field(description="The kind of failure.", examples=["invalid_input"])
+    detail: str = Field(description="The cause.")
 
 
 class Stage(_Record):
@@ -114,6 +124,7 @@ class Job(_Record):
     ticket: str | None  # The DBOS workflow that brings it to a worker.
     claim: str | None  # Names the attempt under way. Only that one may change the job.
     submission: Submission
+    has_files: bool  # Earlier releases deleted an upload when its job finished.
     result: Result | None
     reused_from: str | None
     error: Failure | None

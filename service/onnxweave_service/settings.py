@@ -16,6 +16,8 @@ from onnxweave import InvalidInput
 
 PREFIX = "ONNXWEAVE_"
 SECRETS = ("tokens", "database_url", "storage_url")  # Never shown, nor handed to the optimizer.
+# With this the library calls an option by its field in a form, and not by its flag.
+FIELD_NAMES = {"ONNXWEAVE_OPTION_STYLE": "field"}
 
 _CENTURY = 100 * 365 * 86_400
 _MEMORY_SHARE = 0.8
@@ -45,33 +47,57 @@ def _split_tokens(given: Any) -> Any:
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, frozen=True, use_attribute_docstrings=True
+    )
 
     host: str = "127.0.0.1"
+    """The address to listen on. Beyond loopback, it needs tokens or anonymous access."""
     port: int = Field(default=8000, ge=0, le=65535)
+    """0 picks a free port. The address is printed on standard output."""
     data_dir: Path = Path("onnxweave-data")
+    """A local folder for scratch files, and by default for the next two."""
     database_url: str | None = Field(default=None, repr=False)
+    """`postgresql://USER:PASSWORD@HOST/NAME` or `sqlite:///FILE`. Default: `jobs.sqlite` there."""
     storage_url: str | None = Field(default=None, repr=False)
+    """`s3://BUCKET/PREFIX` or `file:///FOLDER`. Default: `storage` there."""
     tokens: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_tokens)] = Field(
         default=(), repr=False
     )
+    """Bearer tokens, separated by commas."""
     allow_anonymous: bool = False
+    """Serve beyond loopback without tokens."""
     worker: bool = True
+    """Whether the server also runs jobs."""
     log_format: Literal["auto", "json", "text"] = "auto"
+    """`json` or `text`. `auto` is `text` on a terminal."""
 
     max_upload_size: _Size = ByteSize(20 * 10**9)
+    """The largest body of a request."""
     max_unpacked_size: _Size = ByteSize(20 * 10**9)
+    """The most that a zip may unpack to."""
     max_nodes: int = Field(default=200_000, gt=0)
+    """The most nodes in a model, with each call of a function written out."""
     max_depth: int = Field(default=16, ge=0)
+    """How deep its subgraphs may nest."""
     max_queue_length: int = Field(default=1000, gt=0)
+    """How many jobs may wait."""
     min_free_space: ByteSize = ByteSize(100 * 10**6)
+    """What is left free on the disk, so that jobs can still be deleted."""
 
     job_timeout_seconds: _Seconds = Field(default=3600, gt=0)
+    """How long a job may run."""
     job_memory_limit: _Size = Field(default_factory=_most_memory)
+    """For a job's processes together, without mapped weights, sampled ten times a second.
+    Default: 80% of the machine's or the container's memory."""
     job_ttl_seconds: _Seconds = 7 * 86_400
+    """How long a finished job is kept. 0 keeps it for ever."""
     max_attempts: int = Field(default=10, gt=0)
+    """A job fails once this many workers have died under it."""
     worker_timeout_seconds: _Seconds = Field(default=20, ge=1)
+    """A worker that is silent for this long is lost."""
     shutdown_seconds: _Seconds = 5
+    """How long a job may go on after SIGTERM. Then it returns to the queue."""
 
     @field_validator("*", mode="before")
     @classmethod

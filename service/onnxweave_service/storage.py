@@ -119,6 +119,14 @@ class Storage:
 
         return chunks()
 
+    async def has(self, files: Iterable[File]) -> bool:
+        try:
+            for file in files:
+                await self._objects.head_async(file.key)
+        except FileNotFoundError:
+            return False
+        return True
+
     async def fetch(self, file: File, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("xb") as target:

@@ -155,3 +155,8 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def npz(**arrays):
+    np.savez_compressed(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()

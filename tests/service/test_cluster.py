@@ -63,7 +63,7 @@ def test_a_model_sent_to_one_server_is_fused_by_another_and_fetched_from_the_fir
 
         again = wait_for_job(front, submit(back, archive, "m.zip", arch="sm_90"))
         assert again["reused_from"] == job["id"]
-        wait_until(lambda: len(keys(cluster, variables)) == 2)
+        wait_until(lambda: len(keys(cluster, variables)) == 3)
         for each in (job, again):
             front.delete(each["links"]["self"]).raise_for_status()
         assert not keys(cluster, variables)

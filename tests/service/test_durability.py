@@ -55,7 +55,8 @@ def test_ending_a_job_stops_all_its_processes_even_if_they_hang(standin, tmp_pat
     else:
         assert standin.delete(f"/jobs/{job_id}").status_code == 204
     wait_until(lambda: not any(map(is_alive, run["pids"])))
-    wait_until(lambda: not job_files(standin.data_dir))
+    kept = [job_id] if how == "cancel" else []  # Its upload, so that it can run again.
+    wait_until(lambda: [path.stem for path in job_files(standin.data_dir)] == kept)
     after = standin.get(f"/jobs/{job_id}").json()["status"]
     assert after == ("cancelled" if how == "cancel" else 404)
 
@@ -125,7 +126,7 @@ def test_accepted_jobs_outlive_a_stop_and_a_kill(tmp_path):
         assert client.get("/health").json()["status"] == "ok"
     assert users_own < job_files(tmp_path)
     left = sorted(path.parent.name for path in job_files(tmp_path) - users_own)
-    assert left == sorted([running, queued] * 2)
+    assert left == sorted([running, queued] * 2 + ["uploads"] * 3)
 
 
 def test_a_stop_lets_the_running_job_finish_and_starts_no_other(tmp_path):

@@ -13,6 +13,7 @@ from tests.service.helpers import (
     BIAS,
     job_files,
     pair_bytes,
+    pair_model,
     problem_detail,
     submit,
     wait_for_job,
@@ -69,7 +70,7 @@ def test_a_form_is_accepted_polled_and_downloaded(client, data_dir, tmp_path):
     assert report["groups"]
     assert report["verification"]["passed"]
     assert job["result"]["launches"] == report["launches"]
-    wait_until(lambda: all("results" in path.parts for path in job_files(data_dir)))
+    wait_until(lambda: all("storage" in path.parts for path in job_files(data_dir)))
     assert {"fetch", "weave", "store"} < {stage["name"] for stage in job["stages"]}
 
     mapped = Path(f"/proc/{client.server.pid}/maps").read_text()
@@ -108,15 +109,17 @@ def test_data_files_and_sample_inputs_reach_the_optimizer_as_data_only(client, t
     assert client.get(job["links"]["report"]).json()["shapes"]["x"] == [7, 2048]
 
 
-def test_an_option_that_the_model_refuses_fails_its_job_with_the_cause(client, data_dir):
-    files_before = job_files(data_dir)
-    job = wait_for_job(client, submit(client, pair_bytes(), dim="colums=3"))
+def test_a_size_that_the_model_does_not_run_at_fails_its_job_with_the_cause(client, data_dir):
+    files_before, model = job_files(data_dir), pair_model()
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "columns"
+    job = wait_for_job(client, submit(client, model.SerializeToString(), dim="columns=3"))
     assert (job["status"], job["result"], job["error"]["code"]) == ("failed", None, "invalid_input")
     detail = job["error"]["detail"]
-    assert "colums" in detail
+    assert "`dim=columns=3`" in detail and "--" not in detail
     assert "/pair.onnx" not in detail and data_dir.parent.name not in json.dumps(job)
     assert detail in problem_detail(client.get(job["links"]["model"]), 409)
     assert detail in problem_detail(client.get(job["links"]["report"]), 409)
+    client.delete(job["links"]["self"]).raise_for_status()
     wait_until(lambda: job_files(data_dir) <= files_before)
 
 

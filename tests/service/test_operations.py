@@ -37,7 +37,9 @@ def test_metrics_and_history_count_jobs_and_do_not_forget_deleted_ones(standin):
     before, model = counted(), script()
     jobs = [wait_for_job(standin, submit(standin, m)) for m in (model, model, script(fail="no"))]
     report_size = len(standin.get(jobs[0]["links"]["report"]).content)
-    assert metric(standin, "onnxweave_storage_used_bytes") == len(model) + report_size
+    assert metric(standin, "onnxweave_storage_used_bytes") == (
+        2 * len(model) + report_size + jobs[2]["files"][0]["size"]  # The twins share their files.
+    )
     assert metric(standin, "onnxweave_jobs", status="succeeded") == 2
     for job in jobs:
         standin.delete(job["links"]["self"]).raise_for_status()
@@ -130,6 +132,7 @@ def test_the_service_does_what_its_openapi_document_says(tmp_path):
                 for names, job_id in [
                     (["get_job", "get_model", "get_report", "follow_job"], kept),
                     (["cancel_job"], cancelled),
+                    (["rerun_job"], kept),
                     (["delete_job"], deleted),
                 ]
             )

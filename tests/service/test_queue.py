@@ -109,7 +109,7 @@ def test_a_finished_job_cannot_be_cancelled(standin):
     job = wait_for_job(standin, submit(standin, script()))
     assert "already succeeded" in problem_detail(standin.post(job["links"]["cancel"]), 409)
     assert standin.get(job["links"]["self"]).json() == job
-    wait_until(lambda: len(job_files(standin.data_dir)) == 2)
+    wait_until(lambda: len(job_files(standin.data_dir)) == 3)  # With its upload.
 
 
 def test_events_follow_a_job_to_its_end(standin, tmp_path):

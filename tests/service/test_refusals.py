@@ -85,9 +85,10 @@ def test_an_upload_of_unannounced_size_stops_at_the_limit(client, headers):
     assert "20,000,000 bytes" in problem_detail(response, 413)
 
 
-def start_upload(client, size):
+def start_upload(client, size, headers=None):
     connection = socket.create_connection((client.base_url.host, client.base_url.port), timeout=60)
-    head = f"POST /optimize HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}\r\n\r\n"
+    head = f"POST /optimize HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}\r\n"
+    head += "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items()) + "\r\n"
     connection.sendall(head.encode())
     return connection
 
@@ -108,9 +109,14 @@ def test_an_upload_streams_to_storage_and_is_removed_if_abandoned(client, data_d
 
 
 @pytest.mark.usefixtures("nothing_is_left")
-def test_an_upload_whose_client_leaves_while_it_is_inspected_makes_no_job(client, data_dir):
+@pytest.mark.parametrize("as_form", [False, True])
+@pytest.mark.parametrize("padding", [0, 3_000_000])  # A large body makes the server stop reading.
+def test_an_upload_whose_client_leaves_while_it_is_inspected_makes_no_job(
+    client, data_dir, as_form, padding
+):
     problem_detail(client.post("/optimize", content=b"no model"), 422)  # An inspector is now idle.
-    server, model = client.server.pid, script()
+    server, model = client.server.pid, script(padding=" " * padding)
+    body, headers = (PART + model + b"\r\n--b--\r\n", FORM) if as_form else (model, {})
     children = Path(f"/proc/{server}/task/{server}/children").read_text().split()
     inspectors = [
         int(p) for p in children if b"inspection" in Path(f"/proc/{p}/cmdline").read_bytes()
@@ -119,12 +125,17 @@ def test_an_upload_whose_client_leaves_while_it_is_inspected_makes_no_job(client
     with contextlib.ExitStack() as stack:
         for pid in inspectors:
             os.kill(pid, signal.SIGSTOP)
-            stack.callback(os.kill, pid, signal.SIGCONT)
-        with start_upload(client, len(model)) as connection:
-            connection.sendall(model)
+            stack.callback(resume, pid)
+        with start_upload(client, len(body), headers) as connection:
+            connection.sendall(body)
             [stored] = wait_until(lambda: list(data_dir.glob("storage/uploads/*.0")))
-        client.get("/ready")  # By its answer, the server has seen the other connection close.
-    wait_until(lambda: not stored.exists())
+        # It need not wait for the inspector, whose 30 s would end in a job.
+        wait_until(lambda: not stored.exists(), timeout=20)
+
+
+def resume(pid):
+    with contextlib.suppress(ProcessLookupError):  # The one in use has been ended.
+        os.kill(pid, signal.SIGCONT)
 
 
 @pytest.mark.parametrize(

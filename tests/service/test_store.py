@@ -17,7 +17,7 @@ from onnxweave_service.store.jobs import JobStore, QueueFull
 from onnxweave_service.store.queue import JobQueue
 from onnxweave_service.store.tickets import Tickets
 from onnxweave_service.store.workers import Profile, Roster
-from tests.service.helpers import running_service, wait_for_job
+from tests.service.helpers import problem_detail, running_service, wait_for_job
 
 VERSION_1 = Path(__file__).parent / "stores" / "version_1.sql"
 FILE = File(name="m\N{SNOWMAN}.onnx", key="key", size=5 * 10**9)
@@ -37,7 +37,8 @@ def database(backend, tmp_path):
 
 
 def add(database, limit=100, **fields):
-    submission = Submission(model=FILE, options={}, reuse=False, **fields)
+    model = FILE.model_copy(update={"key": uuid.uuid4().hex})
+    submission = Submission(model=model, options={}, reuse=False, **fields)
     store = JobStore(database, database.tickets, limit)
     return store.get(store.add(uuid.uuid4().hex, ANONYMOUS, submission).id)
 
@@ -176,7 +177,13 @@ def test_a_store_of_version_1_opens_whole_and_its_running_job_is_finished(tmp_pa
         assert client.get(f"/jobs/{running}/model").content == b"model"
         assert client.get(f"/jobs/{succeeded}/model").content == b"fused"
         assert "not an ONNX model" in client.get(f"/jobs/{failed}").json()["error"]["detail"]
-        assert len(client.get("/jobs").json()["jobs"]) == 3
+        jobs = client.get("/jobs").json()["jobs"]
+        assert [job["can_rerun"] for job in jobs] == [True, False, False]
+        assert [(job["model_inputs"], job["folder"]) for job in jobs] == [(None, False)] * 3
+        assert "upload the model again" in problem_detail(client.post(f"/jobs/{failed}/rerun"), 409)
+        again = client.post(f"/jobs/{running}/rerun").json()["id"]
+        client.delete(f"/jobs/{running}").raise_for_status()
+        assert wait_for_job(client, again)["status"] == "succeeded"
         client.delete(f"/jobs/{succeeded}").raise_for_status()
         assert not (tmp_path / "storage" / "results" / succeeded).exists()
 
@@ -198,7 +205,15 @@ def test_migrating_version_1_keeps_every_row_and_gives_a_new_stores_layout(backe
         before = contents(set(layout(url)) - {"onnxweave_version"})
         assert len(before["onnxweave_jobs"]) == 3
         assert schema.migrate(database) == "1da2be03931f4f859241e51f5e3f98b4"
-        assert contents(before) == before
+        after = contents(before)
+        old, new = before.pop("onnxweave_jobs"), after.pop("onnxweave_jobs")
+        assert after == before
+        # The running job's upload is now counted in a table of its own.
+        assert [dict(row) for row in sorted(new, key=lambda row: row["id"])] == [
+            *({**row, "has_files": False} for row in old[:2]),
+            {**old[2], "has_files": True, "stored_bytes": 0},
+        ]
+        assert statistics.stored_bytes(database) == sum(row["stored_bytes"] for row in old)
         sign_ins.begin(database, "cookie", "owner", 600, None)
         assert sign_ins.owner(database, "cookie") == "owner"
 

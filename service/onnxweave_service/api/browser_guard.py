@@ -43,7 +43,7 @@ class BrowserGuard:
         if not (self._any_host or is_loopback(re.sub(r":\d*$", "", host).strip("[]"))):
             return (
                 f"the service answers to localhost and loopback addresses, not to {host!r},"
-                " unless it has ONNXWEAVE_TOKENS or --allow-anonymous"
+                " unless it has ONNXWEAVE_TOKENS or ONNXWEAVE_ALLOW_ANONYMOUS"
             )
         if scope["method"] not in ("GET", "HEAD", "OPTIONS") and _is_cross_origin(headers, host):
             return "a page from another origin may not change jobs"

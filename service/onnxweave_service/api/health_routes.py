@@ -33,7 +33,7 @@ async def health(request: Request, bearer: Bearer, service: TheService) -> Healt
         async with asyncio.timeout(PATIENCE_SECONDS):
             visitor = await visitor_of(request, bearer)
     if visitor is None:
-        return (await examine(service, sizes=False)).public()
+        return (await examine(service, is_trusted=False)).public()
     return await examine(service)
 
 
@@ -41,7 +41,7 @@ async def health(request: Request, bearer: Bearer, service: TheService) -> Healt
 @router.get("/ready", responses=documented(503))
 async def ready(service: TheService) -> Ready:
     """503 unless jobs can run."""
-    if obstacles := (await examine(service, sizes=False)).obstacles():
+    if obstacles := (await examine(service, is_trusted=False)).obstacles():
         detail = "; ".join(f"{check.detail}: {check.remedy}" for check in obstacles)
         raise HTTPException(503, detail, {"Retry-After": "10"})
     return Ready()

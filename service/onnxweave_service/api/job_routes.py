@@ -69,6 +69,7 @@ async def list_jobs(
 
 @router.get("/jobs/{job_id}")
 async def get_job(job: TheJob, request: Request) -> Envelope:
+    """The job as it now is."""
     return envelope(job, service_of(request).settings)
 
 
@@ -79,14 +80,13 @@ async def cancel_job(job: TheJob, service: TheService) -> Envelope:
         raise _missing(job.id)
     if now.status != Status.CANCELLED:
         raise HTTPException(409, f"the job has already {now.status}")
-    await service.storage.discard(file.key for file in job.submission.files)
     _log.info("job cancelled", extra=fields(job_id=job.id))
     return envelope(now, service.settings)
 
 
 @router.delete("/jobs/{job_id}", status_code=204, responses=documented(403))
 async def delete_job(job: TheJob, service: TheService) -> None:
-    """Stops the job if need be, and removes it with its files."""
+    """Stops the job if need be, and removes it with the files that no other job needs."""
     await housekeeping.delete_job(service, job.id)
     _log.info("job deleted", extra=fields(job_id=job.id))
 
@@ -142,6 +142,7 @@ async def get_model(request: Request, job: TheJob, service: TheService) -> Respo
 @router.head("/jobs/{job_id}/report", include_in_schema=False)
 @router.get("/jobs/{job_id}/report", response_class=StreamingResponse, responses=_REPORT)
 async def get_report(request: Request, job: TheJob, service: TheService) -> Response:
+    """What was fused and why, the time before and after, and the checks, as JSON."""
     return await download(request, service.storage, _result(job).report, "application/json")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from onnxweave import InvalidInput, Options
@@ -40,6 +40,9 @@ FIELDS = {
     "gpu": Field("boolean", "Wait for a worker with a GPU.", False, False),
     "reuse": Field("boolean", "Take the result of an identical job, if any.", True, False),
 }
+RERUN_FIELDS = FIELDS | {
+    "keep_inputs": Field("boolean", "Use the job's sample inputs, if none are sent.", True, False)
+}
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "1", "yes", "on"), True),
@@ -48,36 +51,37 @@ _BOOLEANS = {
 _EXPECTED = {"boolean": "true or false", "integer": "a whole number", "number": "a number"}
 
 
-def check_name(name: str) -> None:
-    if name not in FIELDS:
+def check_name(name: str, known: Mapping[str, Field]) -> None:
+    if name not in known:
+        files = "the files are model, data and inputs" if known is FIELDS else "the file is inputs"
         raise InvalidInput(
-            f"unknown option {name!r}: the options are {', '.join(FIELDS)},"
-            " and the files are model, data and inputs"
+            f"unknown option {name!r}: the options are {', '.join(known)}, and {files}"
         )
 
 
-def parse_options(fields: Iterable[tuple[str, str]]) -> dict[str, Any]:
-    """The fields of a `Submission`, checked, apart from its files."""
+def parse_options(fields: Iterable[tuple[str, str]], known: Mapping[str, Field]) -> dict[str, Any]:
+    """The `options` of a `Submission`, checked, and the other fields that are given."""
     given: dict[str, Any] = {}
     for name, spelled in fields:
-        check_name(name)
-        kind, text = FIELDS[name].type, spelled.strip()
+        check_name(name, known)
+        kind, text = known[name].type, spelled.strip()
         if not text and kind != "boolean":  # A form's field, left blank.
             continue
         if kind == "array":
             given.setdefault(name, []).append(text)
-        elif given.setdefault(name, value := _value(name, text)) != value:
-            raise InvalidInput(f"{name} is given twice, with different values")
+        elif given.setdefault(name, value := _value(name, kind, text)) != value:
+            raise InvalidInput(f"{name} is given twice, with different values", field=name)
     if abs(given.get("priority", 0)) > MAX_PRIORITY:
-        raise InvalidInput(f"priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}")
-    keywords = {name: given.pop(name) for name in list(given) if FIELDS[name].is_optimizers}
+        raise InvalidInput(
+            f"priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}", field="priority"
+        )
+    keywords = {name: given.pop(name) for name in list(given) if known[name].is_optimizers}
     options = dataclasses.asdict(Options.from_text(**keywords))
     public = {"dims", "shapes", *FIELDS}  # The others name files on the worker.
     return {"options": {name: options[name] for name in options if name in public}, **given}
 
 
-def _value(name: str, text: str) -> Any:
-    kind = FIELDS[name].type
+def _value(name: str, kind: str, text: str) -> Any:
     plain = unicodedata.normalize("NFKC", text).lower().replace("\N{MINUS SIGN}", "-")
     try:
         match kind:
@@ -91,12 +95,12 @@ def _value(name: str, text: str) -> Any:
                 return plain
     except (KeyError, ValueError):
         pass
-    raise InvalidInput(f"{name} must be {_EXPECTED[kind]}, not {text!r}")
+    raise InvalidInput(f"{name} must be {_EXPECTED[kind]}, not {text!r}", field=name)
 
 
-def option_schemas() -> dict[str, dict[str, Any]]:
+def option_schemas(known: Mapping[str, Field] = FIELDS) -> dict[str, dict[str, Any]]:
     return {
         name: {"type": field.type, "description": field.description, "examples": [field.example]}
         | ({"items": {"type": "string"}} if field.type == "array" else {})
-        for name, field in FIELDS.items()
+        for name, field in known.items()
     }

@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
@@ -22,6 +22,7 @@ from onnxweave_service.storage import STORAGE_ERRORS, is_disk_full
 from onnxweave_service.store.database import STORE_ERRORS, cause
 from onnxweave_service.store.jobs import QueueFull
 from onnxweave_service.store.sign_ins import SignedOut
+from onnxweave_service.store.uploads import FilesGone
 
 MEDIA_TYPE = "application/problem+json"
 CHALLENGE = {"WWW-Authenticate": "Bearer"}
@@ -48,16 +49,22 @@ class Problem(BaseModel):
     type: str = "about:blank"
     title: str
     status: int
-    detail: str
+    detail: str = Field(description="The cause, as a sentence for people.")
+    field: str | None = Field(
+        default=None, description="The form's field at fault, if just one is.", examples=["dim"]
+    )
 
 
-def _document(status: int, detail: str) -> dict[str, Any]:
+def _document(status: int, detail: str, field: str | None = None) -> dict[str, Any]:
     detail = detail.encode(errors="replace").decode()  # JSON cannot carry a lone surrogate.
-    return Problem(title=HTTPStatus(status).phrase, status=status, detail=detail).model_dump()
+    document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, field=field)
+    return document.model_dump(exclude_none=True)
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    return JSONResponse(_document(status, detail), status, headers, MEDIA_TYPE)
+def problem(
+    status: int, detail: str, headers: Mapping[str, str] | None = None, field: str | None = None
+) -> JSONResponse:
+    return JSONResponse(_document(status, detail, field), status, headers, MEDIA_TYPE)
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -103,7 +110,11 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(onnxweave.InvalidInput)
     @app.exception_handler(onnxweave.Unsupported)
     async def invalid(_: Request, error: onnxweave.Error) -> JSONResponse:
-        return problem(413 if isinstance(error, TooLarge) else 422, str(error))
+        return problem(413 if isinstance(error, TooLarge) else 422, str(error), field=error.field)
+
+    @app.exception_handler(FilesGone)
+    async def gone(_: Request, error: FilesGone) -> JSONResponse:
+        return problem(409, str(error))
 
     @app.exception_handler(QueueFull)
     async def crowded(_: Request, error: QueueFull) -> JSONResponse:

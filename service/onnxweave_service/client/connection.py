@@ -156,7 +156,10 @@ class Connection:
         status = response.status_code
         detail = f"{self._url} answered {status} {response.reason_phrase}"
         if response.headers.get("content-type") == "application/problem+json":
-            detail = response.json()["detail"]
+            problem = response.json()
+            detail, field = problem["detail"], problem.get("field")
+            if field not in (None, "model", "data"):
+                detail = f"--{field.replace('_', '-')}: {detail}"
         if status in (429, 502, 503, 504):
             return _Away(detail)
         return InvalidInput(detail) if status < 500 else Error(detail)

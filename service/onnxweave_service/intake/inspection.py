@@ -1,7 +1,8 @@
 """The process that looks at uploads: a JSON request a line in, a verdict a line out.
 
 It rebuilds the upload's folder with the model in outline and the data files hollow, and has
-`onnxweave.check_model` look at that. So it reads little of an upload, however large.
+`onnxweave.check_model` look at that with the job's options. So it reads little of a model,
+however large.
 """
 
 from __future__ import annotations
@@ -9,9 +10,9 @@ from __future__ import annotations
 import json
 import os
 import resource
+import shutil
 import signal
 import sys
-import tempfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,45 +20,60 @@ import onnxweave
 from onnxweave_service.intake import archives
 from onnxweave_service.intake.external_data import place_data
 from onnxweave_service.intake.outline import Malformed, outline
-from onnxweave_service.jobs import Submission
+from onnxweave_service.jobs import File, Submission
 from onnxweave_service.names import GENAI_CONFIG, form_folder, is_graph
-from onnxweave_service.storage import Storage
+from onnxweave_service.storage import Storage, check_space
 
 _MEMORY_LIMIT = 2 << 30
 _PROTOBUF_LIMIT = 2**31 - 1
 _HEAD_BYTES = 256  # Enough to tell what a file is.
 _CONFIG_BYTES = 1 << 24
+_COPY_BYTES = 4 << 20
 _MAX_DETAIL_LENGTH = 4000
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It ends with its standard input.
-    check_model = onnxweave.check_model
+    check_model = onnxweave.check_model  # Loaded before the first request.
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
     verdicts = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     for line in sys.stdin:
         request = json.loads(line)
-        verdict: dict[str, Any] = {}
-        with tempfile.TemporaryDirectory(dir=request["scratch"]) as folder:
-            try:
-                submission = Submission.model_validate(request["submission"])
-                names = submission.options.get("file_name", ())
-                model = _rebuild(submission, request, Path(folder))
-                place_data(model, names)
-                limits = {name: request[name] for name in ("max_nodes", "max_depth")}
-                check_model(model, file_name=names, **limits)
-            except (onnxweave.InvalidInput, onnxweave.Unsupported) as error:
-                detail = str(error).replace(f"{folder}/", "").replace(folder, "the upload")
-                detail = detail[:_MAX_DETAIL_LENGTH]
-                verdict = {"refusal": detail, "too_large": isinstance(error, archives.TooLarge)}
-            except Exception as error:
-                verdict = {"undecided": repr(error)[:_MAX_DETAIL_LENGTH]}
+        folder, samples = (Path(request["scratch"], name) for name in ("upload", "samples"))
+        try:
+            submission = Submission.model_validate(request["submission"])
+            storage = Storage(request["storage_url"])
+            folder.mkdir(parents=True)
+            model = _rebuild(submission, storage, request["max_unpacked_size"], folder)
+            place_data(model, submission.options.get("file_name", ()))
+            limits = {name: request[name] for name in ("max_nodes", "max_depth")}
+            inputs = None
+            if submission.inputs:
+                check_space(folder, submission.inputs.size + request["min_free_space"])
+                inputs = _copy(submission.inputs, storage, samples)
+            found = check_model(model, inputs=inputs, **limits, **submission.options)
+            verdict: dict[str, Any] = {"inputs": found}
+        except (onnxweave.InvalidInput, onnxweave.Unsupported) as error:
+            detail = str(error).replace(f"{folder}/", "").replace(f"{samples}/", "")
+            verdict = {
+                "refusal": detail.replace(str(folder), "the upload")[:_MAX_DETAIL_LENGTH],
+                "field": error.field or "model",
+                "too_large": isinstance(error, archives.TooLarge),
+            }
+        except Exception as error:
+            verdict = {"undecided": repr(error)[:_MAX_DETAIL_LENGTH]}
         print(json.dumps(verdict), file=verdicts, flush=True)
 
 
-def _rebuild(submission: Submission, request: dict[str, Any], folder: Path) -> Path:
-    storage, limit = Storage(request["storage_url"]), request["max_unpacked_size"]
+def _copy(file: File, storage: Storage, folder: Path) -> Path:
+    (path := folder / file.name).parent.mkdir(parents=True)
+    with storage.open(file) as source, path.open("xb") as target:
+        shutil.copyfileobj(source, target, _COPY_BYTES)
+    return path
+
+
+def _rebuild(submission: Submission, storage: Storage, limit: int, folder: Path) -> Path:
     model, is_asked = submission.model, submission.asks_for_folder
     names = [each.name for each in submission.data]
     with storage.open(model) as file:

@@ -23,7 +23,7 @@ def end(
     **values: Any,
 ) -> Job:
     now, seconds = datetime.now(UTC), None
-    values |= {"status": status, "finished_at": timestamp(now), "claim": None, "stored_bytes": 0}
+    values |= {"status": status, "finished_at": timestamp(now), "claim": None}
     if result:
         size = sum(file.size for file in result.files)
         values |= {

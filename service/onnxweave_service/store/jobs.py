@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from onnxweave import InvalidInput
 from onnxweave_service.jobs import UNFINISHED, File, Job, Status, Submission
-from onnxweave_service.store import sign_ins, statistics
+from onnxweave_service.store import sign_ins, statistics, uploads
 from onnxweave_service.store.database import Database, timestamp
 from onnxweave_service.store.endings import end, reuse
 from onnxweave_service.store.schema import jobs
@@ -42,8 +42,12 @@ class JobStore:
         submission: Submission,
         key: str | None = None,
         sign_in: str | None = None,
+        lender: str | None = None,
     ) -> Job:
-        """The new job, or the earlier one that has this idempotency key."""
+        """The new job, or the earlier one that has this idempotency key.
+
+        `lender` is the job whose files the submission names, if they are not its own.
+        """
         fingerprint = submission.fingerprint()
         with self._database.transaction() as connection:
             if sign_in:
@@ -58,6 +62,8 @@ class JobStore:
                 return job
             if connection.execute(_queued()).scalar_one() >= self._max_queue_length:
                 raise QueueFull(self._max_queue_length)
+            if lender:
+                uploads.require(connection, lender)
             insert = jobs.insert().values(
                 id=job_id,
                 owner=owner,
@@ -69,14 +75,18 @@ class JobStore:
                 fingerprint=fingerprint,
                 idempotency_key=key,
                 holder=job_id,
-                stored_bytes=sum(file.size for file in submission.files),
+                stored_bytes=0,
+                has_files=True,
                 created_at=timestamp(),
             )
             [job] = _parse(connection.execute(insert.returning(jobs)).mappings())
             statistics.record(self._database, connection, "submitted")
             if reused := reuse(self._database, connection, job):
-                return reused
-            self._tickets.issue(connection, job)
+                [twin] = _parse(connection.execute(_BY_ID, {"id": reused.reused_from}).mappings())
+                job = uploads.share(connection, reused, twin) if twin.has_files else reused
+            else:
+                self._tickets.issue(connection, job)
+            uploads.hold(connection, job)
             return job
 
     def get(self, job_id: str) -> Job | None:
@@ -112,20 +122,23 @@ class JobStore:
             job = Job.model_validate(dict(row))
             if job.status in UNFINISHED:
                 statistics.record(self._database, connection, Status.CANCELLED)
-                return job.submission.files
+            files = uploads.release(connection, job)
             sharer = sa.select(jobs.c.id).where(jobs.c.holder == row["holder"]).limit(1)
-            return job.result.files if job.result and not connection.scalar(sharer) else ()
+            if job.result and not connection.scalar(sharer):
+                files += job.result.files
+            return files
 
     def finished_before(self, moment: datetime, limit: int) -> list[str]:
         query = sa.select(jobs.c.id).where(jobs.c.finished_at < timestamp(moment)).limit(limit)
         return [row["id"] for row in self._database.rows(query)]
 
     def keys_in_use(self) -> tuple[set[str], set[str]]:
-        """The ids of unfinished jobs, all of whose files are needed, and the keys of results."""
+        """The ids of unfinished jobs, all of whose files are needed, and the other needed keys."""
         # In this order, a job that finishes in between is in both.
         unfinished = self._database.rows(sa.select(jobs.c.id).where(jobs.c.status.in_(UNFINISHED)))
         results = self._database.rows(sa.select(jobs.c.result).where(jobs.c.result.is_not(None)))
         keys = {row["result"][file]["key"] for row in results for file in ("model", "report")}
+        keys |= {row["key"] for row in self._database.rows(uploads.KEYS)}
         return {row["id"] for row in unfinished}, keys
 
 

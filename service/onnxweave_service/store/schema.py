@@ -44,7 +44,8 @@ jobs = sa.Table(
     sa.Column("claim", sa.Text),
     sa.Column("reused_from", sa.Text),
     sa.Column("holder", sa.Text),  # The job whose folder in storage holds this one's result.
-    sa.Column("stored_bytes", sa.BigInteger, nullable=False),
+    sa.Column("stored_bytes", sa.BigInteger, nullable=False),  # Of the result.
+    sa.Column("has_files", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("onnxweave_jobs_by_status", "status", "position"),
     sa.Index("onnxweave_jobs_by_owner", "owner", "position"),
     sa.Index("onnxweave_jobs_by_owner_status", "owner", "status", "position"),
@@ -52,6 +53,14 @@ jobs = sa.Table(
     sa.Index("onnxweave_jobs_by_key", "owner", "idempotency_key", unique=True),
     sa.Index("onnxweave_jobs_by_holder", "holder", "stored_bytes"),
     sa.Index("onnxweave_jobs_by_end", "finished_at"),
+)
+uploads = sa.Table(
+    "onnxweave_uploads",
+    _schema,
+    sa.Column("job", sa.Text, primary_key=True),
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Index("onnxweave_uploads_by_key", "key", "size"),
 )
 workers = sa.Table(
     "onnxweave_workers",
@@ -92,8 +101,22 @@ sign_ins = sa.Table(
     sa.Column("expires", sa.Double, nullable=False),
 )
 
+
+def _keep_uploads(connection: sa.Connection) -> None:
+    """Until now only unfinished jobs had their files, which `stored_bytes` counted."""
+    uploads.create(connection)
+    column = sa.schema.CreateColumn(jobs.c.has_files).compile(connection)
+    connection.exec_driver_sql(f"ALTER TABLE {jobs.name} ADD COLUMN {column}")
+    unfinished = jobs.update().where(jobs.c.finished_at.is_(None))
+    change = unfinished.values(has_files=True, stored_bytes=0)
+    for job, sent in connection.execute(change.returning(jobs.c.id, jobs.c.submission)).all():
+        files = filter(None, [sent["model"], *sent["data"], sent["inputs"]])
+        rows = [{"job": job, "key": file["key"], "size": file["size"]} for file in files]
+        connection.execute(uploads.insert(), rows)
+
+
 # Entry N takes a store from version N + 1 to the next. A new store is created at the last version.
-MIGRATIONS: Sequence[Callable[[sa.Connection], None]] = (sign_ins.create,)
+MIGRATIONS: Sequence[Callable[[sa.Connection], None]] = (sign_ins.create, _keep_uploads)
 
 
 def migrate(database: Database) -> str:

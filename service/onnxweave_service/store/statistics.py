@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from onnxweave_service.jobs import Status
 from onnxweave_service.store.database import Database
-from onnxweave_service.store.schema import events, jobs, totals
+from onnxweave_service.store.schema import events, jobs, totals, uploads
 
 HISTORY_MINUTES = 7 * 24 * 60
 DURATION_BOUNDS = (1, 5, 15, 60, 300, 900, 3600, math.inf)
@@ -81,10 +81,13 @@ def queue(database: Database) -> Queue:
 
 
 def stored_bytes(database: Database) -> int:
-    """A result that several jobs share counts once."""
-    each = sa.select(sa.func.max(jobs.c.stored_bytes).label("size")).group_by(jobs.c.holder)
-    [row] = database.rows(sa.select(sa.func.sum(each.subquery().c.size).label("size")))
-    return int(row["size"] or 0)
+    """A result or an upload that several jobs share counts once."""
+    total = 0
+    for size, shared in ((jobs.c.stored_bytes, jobs.c.holder), (uploads.c.size, uploads.c.key)):
+        each = sa.select(sa.func.max(size).label("size")).group_by(shared)
+        [row] = database.rows(sa.select(sa.func.sum(each.subquery().c.size).label("size")))
+        total += int(row["size"] or 0)
+    return total
 
 
 def history(database: Database, minutes: int, count: int) -> History:

@@ -30,6 +30,7 @@ class Profile(BaseModel):
     gpu: Gpu | None
     started_at: datetime
     fault: str | None = None
+    has_damaged_ort: bool = False
 
 
 class WorkerState(Profile):

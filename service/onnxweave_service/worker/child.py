@@ -80,7 +80,7 @@ def _summary(report: Mapping[str, Any]) -> str:
         return verdict(report)
     parts = [f"{each['model']}: {verdict(each)}" for each in (report, *folder["reports"])]
     if folder["left"]:
-        parts.append(f"Copied unchanged: {', '.join(folder['left'])}. file_name takes another.")
+        parts.append(f"Copied unchanged: {', '.join(folder['left'])}. `file_name` takes another.")
     return " ".join(parts)[:_MAX_DETAIL_LENGTH]
 
 

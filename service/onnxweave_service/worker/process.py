@@ -10,7 +10,7 @@ import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from onnxweave_service.settings import PREFIX, SECRETS
+from onnxweave_service.settings import FIELD_NAMES, PREFIX, SECRETS
 from onnxweave_service.worker.workspace import LOG, TEMPORARY
 
 _MAX_EVENT_BYTES = 1 << 20
@@ -24,7 +24,10 @@ async def optimizer_process(
 ) -> AsyncIterator[asyncio.subprocess.Process]:
     """The child, in a process group of its own that ends with this block, or with this process."""
     environment = {k: v for k, v in os.environ.items() if not k.upper().startswith(_WITHHELD)}
-    environment |= {"TMPDIR": str(workspace / TEMPORARY), "ORT_DISABLE_TELEMETRY": "1"}
+    environment |= {
+        "TMPDIR": str(workspace / TEMPORARY),
+        "ORT_DISABLE_TELEMETRY": "1",
+    } | FIELD_NAMES
     environment["ONNXWEAVE_TUNING_DB"] = str(tuning_db)
     if cache := environment.get("ONNXWEAVE_CACHE_DIR"):
         environment["ONNXWEAVE_CACHE_DIR"] = str(Path(cache).absolute())

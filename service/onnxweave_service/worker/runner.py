@@ -57,12 +57,15 @@ class Worker:
         self._service, self._ask, self._id = service, service.database.ask, service.scratch.id
         if obstacle := onnxweave.gpu_obstacle():
             _log.warning("the worker goes on without its GPU: %s", obstacle)
+        if damage := onnxweave.ort_damage():
+            _log.warning("the worker's ONNX Runtime is damaged: %s", damage)
         gpu = None if obstacle else onnxweave.local_gpu()
         self.profile = Profile(
             name=f"{socket.gethostname()}:{os.getpid()}",
             version=onnxweave.__version__,
             gpu=Gpu(name=gpu.name, arch=gpu.arch) if gpu else None,
             started_at=datetime.now(UTC),
+            has_damaged_ort=bool(damage),
         )
         queues = [GPU_QUEUE, ANY_QUEUE] if gpu else [ANY_QUEUE]
         self._dispatcher = Dispatcher(service, queues, self._receive)
@@ -102,7 +105,7 @@ class Worker:
                 if job and job.status in UNFINISHED:
                     await self._see_through(job)
                 elif job:
-                    await self._close(job)
+                    self._log_end(job)
         else:
             job = await self._insist(queue.hand_back, job_id, ticket)
         while not self._is_free():
@@ -138,7 +141,7 @@ class Worker:
             if not (ended.result and ended.result.model.key in attempt.keys):
                 await self._service.storage.discard(attempt.keys)
             if ended.status not in UNFINISHED and ended.attempts == job.attempts:
-                await self._close(ended)
+                self._log_end(ended)
         elif not self._service.stopping.is_set():  # Deleted. Otherwise `finish` may have committed.
             await self._service.storage.discard(attempt.keys)
 
@@ -176,8 +179,7 @@ class Worker:
             detail = "the service could not run this job: its log has the cause"
         return Failure(code="internal", detail=detail)
 
-    async def _close(self, job: Job) -> None:
-        await self._service.storage.discard(file.key for file in job.submission.files)
+    def _log_end(self, job: Job) -> None:
         error = job.error.model_dump() if job.error else {}
         _log.info("job %s", job.status, extra=fields(job_id=job.id, **error))
 
