@@ -43,7 +43,7 @@ from onnxweave.verification.whole import Original, summarise, without_groups
 def verify(
     original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
 ) -> Verification:
-    """Compares two models: `fused` with its kernels, and on stock ORT. Look at `passed`.
+    """Checks `fused` against `original`, with its kernels and on stock ORT. Look at `passed`.
 
     `tf32` is for a model of format 1 whose kernels round to TF32 in every session.
     """
@@ -79,7 +79,7 @@ def verify(
 def bench(
     original: FilePath, fused: FilePath, *, progress: OnProgress = None, **options: Any
 ) -> Bench:
-    """Times both models on the GPU. `tf32` is the provider's option here."""
+    """Times both models on the GPU. Here `tf32` sets the CUDA provider's `use_tf32`."""
     chosen, stage = (
         Options.from_keywords(options),
         Stages(("load", "bench"), progress),

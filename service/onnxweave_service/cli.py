@@ -13,7 +13,11 @@ _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions
 
 _DataDir = Annotated[
     Path | None,
-    typer.Option(help="For jobs, results and scratch files.", show_default="onnxweave-data"),
+    typer.Option(
+        metavar="DIR",
+        help="The folder for jobs, results and scratch files.",
+        show_default="onnxweave-data",
+    ),
 ]
 
 
@@ -28,7 +32,7 @@ def serve(
         str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
     ] = None,
     port: Annotated[
-        int | None, typer.Option(help="0 picks a free one.", show_default="8000")
+        int | None, typer.Option(help="The port. 0 picks a free one.", show_default="8000")
     ] = None,
     data_dir: _DataDir = None,
     allow_anonymous: Annotated[
@@ -39,7 +43,7 @@ def serve(
         ),
     ] = False,
     worker: Annotated[
-        bool | None, typer.Option(help="Run jobs in this process too.", show_default="worker")
+        bool | None, typer.Option(help="Run jobs in this process too.", show_default="--worker")
     ] = None,
 ) -> None:
     """Serve the API and the dashboard, and run jobs."""
@@ -75,11 +79,19 @@ def submit(
     model: Annotated[
         str, typer.Argument(help="An ONNX file, a folder, a zip or a Hugging Face name.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where the fused model goes.")],
-    url: Annotated[str, typer.Option(envvar="ONNXWEAVE_URL")] = "http://127.0.0.1:8000",
-    token: Annotated[str | None, typer.Option(envvar="ONNXWEAVE_TOKEN")] = None,
-    report: Annotated[Path | None, typer.Option(help="Write the JSON report here.")] = None,
-    inputs: Annotated[Path | None, typer.Option(help="Sample inputs, as an .npz file.")] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT", help="The file or folder to write.")
+    ],
+    url: Annotated[
+        str, typer.Option(envvar="ONNXWEAVE_URL", help="The service's address.")
+    ] = "http://127.0.0.1:8000",
+    token: Annotated[
+        str | None, typer.Option(envvar="ONNXWEAVE_TOKEN", help="One of its tokens, if it has any.")
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="Also write the full report.")
+    ] = None,
+    inputs: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Sample inputs.")] = None,
     file_name: Annotated[
         list[str] | None, typer.Option(metavar="NAME.onnx", help="A graph to take from the folder.")
     ] = None,
@@ -93,8 +105,10 @@ def submit(
         list[str] | None, typer.Option(metavar="INPUT=1x128", help="A typical shape.")
     ] = None,
     static: Annotated[bool, typer.Option("--static", help="Freeze those sizes.")] = False,
-    target: Annotated[str | None, typer.Option(help="A GPU, such as H100.")] = None,
-    arch: Annotated[list[str] | None, typer.Option(help="An architecture, such as sm_90.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="NAME", help="A GPU, such as H100.")] = None,
+    arch: Annotated[
+        list[str] | None, typer.Option(metavar="sm_90", help="An architecture to build for.")
+    ] = None,
     strategy: Annotated[str, typer.Option(help="How a group becomes one kernel.")] = "auto",
     matmul: Annotated[str, typer.Option(help="Whether products stay with cuBLAS.")] = "auto",
     precision: Annotated[
@@ -109,7 +123,9 @@ def submit(
     preemptible: Annotated[
         bool, typer.Option("--preemptible", help="Long kernels can give way to an urgent model.")
     ] = False,
-    priority: Annotated[int, typer.Option(help="From -100 to 100. Higher runs first.")] = 0,
+    priority: Annotated[
+        int, typer.Option(metavar="N", help="From -100 to 100. Higher runs first.")
+    ] = 0,
     gpu: Annotated[bool, typer.Option("--gpu", help="Wait for a worker with a GPU.")] = False,
     reuse: Annotated[bool, typer.Option(help="Take an identical job's result.")] = True,
     option: Annotated[

@@ -7,7 +7,10 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 
 @app.command()
 def doctor() -> None:
-    """Check the driver, GPU and libraries, and run a fused kernel. Exits with 0 if a GPU can."""
+    """Check the driver, GPU and libraries, and run a fused kernel.
+
+    Each fault comes with its remedy. The exit status is 0 only if fused kernels run on a GPU.
+    """
     from onnxweave.doctor import diagnose
 
     findings = diagnose()

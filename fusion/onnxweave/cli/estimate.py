@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.table import Table
 
 import onnxweave
-from onnxweave.cli.models import AsJson, Dim, FileName, Model, Shape, TargetGpu
+from onnxweave.cli.models import AsJson, Dim, FileName, Model, Shape
 from onnxweave.cli.terminal import console
+from onnxweave.cost.gpus import DEFAULT_TARGETS
 from onnxweave.options import Options
 from onnxweave.report.terminal import printable
 from onnxweave.wording import counted
@@ -30,13 +31,20 @@ _MOST_INPUTS = 4
 def estimate(
     model: Model,
     file_name: FileName = None,
-    target: TargetGpu = None,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help=f"The GPU. Default: the local one, or else the {DEFAULT_TARGETS[0].name}.",
+        ),
+    ] = None,
     dim: Dim = None,
     shape: Shape = None,
     provider_option: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="KEY=VALUE", help="Of the CUDA provider: prefer_nhwc, fuse_conv_bias, use_tf32."
+            metavar="KEY=VALUE",
+            help="An option of the CUDA provider: prefer_nhwc, fuse_conv_bias or use_tf32.",
         ),
     ] = None,
     as_json: AsJson = False,

@@ -13,6 +13,8 @@ from rich import progress as bars
 import onnxweave
 from onnxweave.cli.terminal import console
 from onnxweave.cli.tuning import TuningDb
+from onnxweave.cost.gpus import DEFAULT_TARGETS
+from onnxweave.cuda.targets import DEFAULT_ARCHITECTURES
 from onnxweave.options import MATMUL_MODES, PRECISIONS, STRATEGIES, Options
 from onnxweave.outputs import write_text
 from onnxweave.progress import Progress
@@ -31,30 +33,42 @@ Model = Annotated[str, typer.Argument(help="An ONNX file, its folder, or a Huggi
 FileName = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="NAME.onnx", help="A graph of the folder. Default: the plain form of each."
+        metavar="NAME.onnx", help="A graph to take from a folder. Default: the plain form of each."
     ),
 ]
 Dim = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME=N[,N...]", help="Typical sizes. The model stays dynamic."),
+    typer.Option(
+        metavar="NAME=N[,N...]",
+        help="Typical sizes of a dimension, to plan and verify at. The model stays dynamic.",
+    ),
 ]
 Shape = Annotated[
     list[str] | None, typer.Option(metavar="INPUT=1x128", help="The typical shape of an input.")
 ]
 Static = Annotated[bool, typer.Option("--static", help="Freeze the typical sizes into the model.")]
 Samples = Annotated[
-    Path | None, typer.Option(metavar="FILE.npz", help="Real inputs. Otherwise they are generated.")
+    Path | None,
+    typer.Option(
+        metavar="FILE.npz",
+        help="Real inputs, saved under their names by numpy.savez. Missing ones are generated.",
+    ),
 ]
 Arch = Annotated[
     list[str] | None,
     typer.Option(
         metavar="sm_90",
-        help="An architecture, or several with commas. Default: the local GPU's, or 75,80,90.",
+        help="An architecture to build for, or several with commas. Default: that of --target or"
+        f" the local GPU, or else {', '.join(DEFAULT_ARCHITECTURES)}.",
     ),
 ]
 TargetGpu = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="A GPU, such as T4, A100 or H100. It implies --arch."),
+    typer.Option(
+        metavar="NAME",
+        help="The GPU to plan and build for. Default: the local one, or else a plan that is good"
+        f" on {', '.join(gpu.name for gpu in DEFAULT_TARGETS)}.",
+    ),
 ]
 Dump = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write each stage's result there, as text.")
@@ -63,32 +77,44 @@ Strategy = Annotated[
     str, typer.Option(metavar="|".join(STRATEGIES), help="How independent kernels become one.")
 ]
 Matmul = Annotated[
-    str, typer.Option(metavar="|".join(MATMUL_MODES), help="Whose kernels multiply matrices.")
+    str,
+    typer.Option(
+        metavar="|".join(MATMUL_MODES),
+        help='"library" leaves MatMul, Gemm and Conv to cuBLAS and cuDNN, and "own" takes our'
+        ' kernels. "auto" takes ours at the sizes where they are measured or estimated to win.',
+    ),
 ]
 Tf32 = Annotated[
-    bool, typer.Option(help="Our matrix kernels round fp32 to TF32 if the session's own do.")
+    bool,
+    typer.Option(help="Let our matrix kernels round fp32 to TF32 if the session's use_tf32 is on."),
 ]
 Precision = Annotated[
     str | None,
     typer.Option(
-        metavar="|".join(PRECISIONS), help="Convert an fp32 model. Its inputs and outputs stay."
+        metavar="|".join(PRECISIONS),
+        help="Convert an fp32 model. Its inputs and outputs keep their types.",
     ),
 ]
 Preemptible = Annotated[
     bool, typer.Option("--preemptible", help="Let long kernels give way to an urgent model.")
 ]
 TuneSeconds = Annotated[
-    float, typer.Option(metavar="N", help="With a GPU: how long to search. 0 measures nothing.")
+    float,
+    typer.Option(
+        metavar="N", help="How long to search for faster kernels on a GPU. 0 measures nothing."
+    ),
 ]
 Fused = Annotated[str, typer.Argument(help="Its fused form.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 @app.command()
 def optimize(
     context: typer.Context,
     model: Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where the fused model goes.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT", help="The file or folder to write.")
+    ],
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.json", help="Also write the full report.")
     ] = None,
@@ -108,7 +134,7 @@ def optimize(
     tuning_db: TuningDb = None,
     dump: Dump = None,
 ) -> None:
-    """Fuse a model, verify the result and write it."""
+    """Fuse a model, verify the result, and only then write it."""
     options, names = _options(context), file_name or ()
     source = onnxweave.fetch(model, names)
     if report:
@@ -144,7 +170,10 @@ def analyze(
     tuning_db: TuningDb = None,
     dump: Dump = None,
 ) -> None:
-    """Show what would be fused, and why the rest would not. Nothing is compiled."""
+    """Show what would be fused, and why the rest would not.
+
+    No kernel is compiled or verified, so optimize may still drop a group that fails its check.
+    """
     with _progress_bar() as progress:
         result = onnxweave.analyze(model, progress=progress, **_options(context))
     if as_json:
@@ -165,13 +194,20 @@ def verify(
     inputs: Samples = None,
     precision: Annotated[
         str | None,
-        typer.Option(metavar="fp16", help="Another tool converted it. Ours is recognised."),
+        typer.Option(
+            metavar="fp16",
+            help="Another tool converted the fused model. Our own conversion is recognised.",
+        ),
     ] = None,
     tf32: Annotated[
-        bool, typer.Option("--tf32", help="An earlier release built it with --tf32.")
+        bool,
+        typer.Option("--tf32", help="The fused model is of format 1, and was built with --tf32."),
     ] = False,
 ) -> None:
-    """Check that a fused model computes what the original does."""
+    """Check that a fused model computes what the original does.
+
+    This runs the code that the fused model holds. Use it to try other sizes or inputs.
+    """
     with _progress_bar() as progress:
         result = onnxweave.verify(original, fused, progress=progress, **_options(context))
     if as_json:
@@ -191,7 +227,9 @@ def bench(
     dim: Dim = None,
     shape: Shape = None,
     inputs: Samples = None,
-    tf32: Annotated[bool, typer.Option(help="The CUDA provider's TF32, for both models.")] = True,
+    tf32: Annotated[
+        bool, typer.Option(help="The CUDA provider's use_tf32, for both models.")
+    ] = True,
 ) -> None:
     """Time a model and its fused form on the GPU, and with TensorRT if it is installed."""
     with _progress_bar() as progress:

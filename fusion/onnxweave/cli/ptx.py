@@ -23,20 +23,28 @@ app = typer.Typer(
 )
 
 Output = Annotated[
-    Path | None, typer.Option("--output", "-o", help="Write here, not to standard output.")
+    Path | None,
+    typer.Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _T = TypeVar("_T")
 
 
 @app.command()
 def link(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="PTX modules.")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="PTX modules.")
+    ],
     suffix: Annotated[
-        list[str] | None, typer.Option(help="Added to each name in a file. One for each file.")
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="Added to each name in a file. Give one for each file."),
     ] = None,
     output: Output = None,
 ) -> None:
-    """Make one module of several."""
+    """Make one module of several.
+
+    Each .extern name is bound to the module that defines it.
+    """
     from onnxweave.cli import ptx_files  # The parser is slow to load.
     from onnxweave.ptx import print_module
     from onnxweave.ptx.suffixes import link_with_suffixes
@@ -53,28 +61,44 @@ def merge(
     kernels: Annotated[
         list[str],
         typer.Argument(
-            metavar="FILE[:ENTRY]...", help="ENTRY is a name, or a part that only one name has."
+            metavar="FILE[:ENTRY]...",
+            help="A kernel. ENTRY is its name, or a part that only one name has.",
         ),
     ],
-    grid: Annotated[list[str], typer.Option(metavar="8x2", help="Once, or once for each kernel.")],
-    block: Annotated[list[str], typer.Option(metavar="256", help="Likewise.")],
+    grid: Annotated[
+        list[str], typer.Option(metavar="8x2", help="The grid of all kernels, or of each in turn.")
+    ],
+    block: Annotated[list[str], typer.Option(metavar="256", help="The block, given likewise.")],
     shared: Annotated[
-        list[int] | None, typer.Option(metavar="BYTES", help="Dynamic shared memory. Likewise.")
+        list[int] | None,
+        typer.Option(metavar="BYTES", help="Dynamic shared memory, given likewise."),
     ] = None,
     strategy: Annotated[
-        str, typer.Option(help="auto, weave, partition, sequential, split or lockstep.")
+        str,
+        typer.Option(
+            metavar="auto|weave|partition|sequential|split|lockstep",
+            help="How the kernels become one.",
+        ),
     ] = "auto",
     arch: Annotated[
-        str | None, typer.Option(metavar="sm_90", help="The GPU to schedule and choose for.")
+        str | None,
+        typer.Option(
+            metavar="sm_90",
+            help="The GPU to schedule and choose for. Of a list, the oldest counts.",
+        ),
     ] = None,
-    name: Annotated[str, typer.Option(help="The fused entry's name.")] = "fused",
+    name: Annotated[str, typer.Option(metavar="TEXT", help="The fused entry's name.")] = "fused",
     output: Output = None,
     view: Annotated[
-        bool, typer.Option("--view", help="Show which kernel each instruction came from.")
+        bool,
+        typer.Option("--view", help="Show each instruction under the kernel that it came from."),
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Fuse independent kernels into one, which takes their arguments in turn."""
+    """Fuse independent kernels into one, which takes their arguments in turn.
+
+    It also prints the strategy, the reason for it, and the fused kernel's launch shape.
+    """
     from onnxweave import sizes, weaver
     from onnxweave.cli import ptx_files
 
@@ -111,9 +135,15 @@ def merge(
 
 @app.command()
 def preemptible(
-    kernel: Annotated[str, typer.Argument(metavar="FILE[:ENTRY]", help="As for merge.")],
+    kernel: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE[:ENTRY]",
+            help="A kernel. ENTRY is its name, or a part that only one name has.",
+        ),
+    ],
     grid: Annotated[str, typer.Option(metavar="8x2", help="The kernel's own grid.")],
-    block: Annotated[str, typer.Option(metavar="256")],
+    block: Annotated[str, typer.Option(metavar="256", help="The kernel's own block.")],
     shared: Annotated[int, typer.Option(metavar="BYTES", help="Dynamic shared memory.")] = 0,
     blocks: Annotated[
         int | None, typer.Option(metavar="N", help="Persistent blocks. Default: all that fit.")
@@ -124,9 +154,11 @@ def preemptible(
     arch: Annotated[
         str | None, typer.Option(metavar="sm_90", help="The GPU to choose the defaults for.")
     ] = None,
-    name: Annotated[str, typer.Option(help="The new entry's name.")] = "preemptible",
+    name: Annotated[
+        str, typer.Option(metavar="TEXT", help="The new entry's name.")
+    ] = "preemptible",
     output: Output = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Make a kernel that can be stopped and resumed. It also takes a state and a flag."""
     from onnxweave import sizes, weaver

@@ -12,9 +12,13 @@ from onnxweave.outputs import check_writable, json_in, write_text
 app = typer.Typer(help="Carry measurements between machines.", no_args_is_help=True)
 
 TuningDb = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The tuning database. Default: your own.")
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="Where measurements are kept. Default: ONNXWEAVE_TUNING_DB, or your own database.",
+    ),
 ]
-Exported = Annotated[Path, typer.Argument(metavar="FILE.json")]
+Exported = Annotated[Path, typer.Argument(metavar="FILE.json", help="The exported measurements.")]
 
 
 @app.command()

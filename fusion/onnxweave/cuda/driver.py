@@ -49,7 +49,7 @@ class GpuFailed(Unsupported):
 
 
 def local_gpu() -> Gpu | None:
-    """The first visible GPU. Creates no context, so it takes none of the GPU's memory."""
+    """The first visible GPU, with its `name` and `arch`, or None. It takes none of its memory."""
     return examine(SYSTEM_DRIVER)[0]
 
 
@@ -66,7 +66,10 @@ def usable_gpu() -> Gpu | None:
 
 
 def gpu_obstacle(ordinal: int = 0) -> str:
-    """Why a GPU or driver that is present cannot be used. Empty if it can, or there is none."""
+    """Why a GPU or driver that is present cannot be used. Empty if it can, or there is none.
+
+    Jobs go on as if such a GPU were absent.
+    """
     return _set_aside.get() or examine(SYSTEM_DRIVER, ordinal)[1]
 
 

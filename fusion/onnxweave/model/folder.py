@@ -26,7 +26,7 @@ from onnxweave.runtime.library import library_path
 
 
 class ModelFolder:
-    """`graphs` are the files that make up its model, or those that `file_name` names."""
+    """A model's folder. Its `graphs` make up the model, or are those that `file_name` names."""
 
     def __init__(self, path: FilePath, file_name: Sequence[str] = ()) -> None:
         self.path, self._wanted = Path(path), file_name
@@ -51,7 +51,7 @@ class ModelFolder:
         return {path for graph in self.graphs for path in weights_of(graph)}
 
     def files(self, output: FilePath) -> list[Path]:
-        """Links are followed. Left out are `output` and earlier results that lie in this folder."""
+        """Its files, with links followed, except `output` and earlier results that lie in it."""
         for path in (found := files_in(self.path, [Path(output)])):
             if not path.is_file():
                 what = "a device or a pipe" if path.exists() else "a link to nothing"

@@ -28,7 +28,7 @@ _KEEP_LATER = """
 
 
 class Database:
-    """The file is made by the first write. Without `path`, it is the user's own."""
+    """A file of measurements, made by the first write. Without `path`, it is the user's own."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = Path(path or _default_path()).expanduser()

@@ -58,7 +58,7 @@ def preemptible(
     It takes the kernel's arguments, then two uint32 buffers. `state` is 0 at first, and then the
     next original block: a launch with the same state resumes. Blocks on SMs numbered below `flag`
     leave at their next check. The defaults come from the time model for `arch`. A kernel whose
-    threads must really exit gets a block for each task instead; see docs/concepts/preemption.md.
+    threads must really exit gets a block for each task instead.
     """
     if not isinstance(kernel, Kernel):
         raise InvalidInput(f"preemptible needs an onnxweave.Kernel, not a {type(kernel).__name__}")
