@@ -1,4 +1,4 @@
-// A call's `code` input: PTX, and cubins for some GPUs. docs/reference/runtime.md gives the layout.
+// A call's `code` input: PTX, and cubins for some GPUs. docs/reference/format.md gives the layout.
 #pragma once
 
 #include <stddef.h>

@@ -1,4 +1,4 @@
-// A launch plan, decoded and validated. docs/reference/runtime.md gives the stored form, which
+// A launch plan, decoded and validated. docs/reference/format.md gives the stored form, which
 // onnxweave/runtime/encode.py writes.
 #pragma once
 

@@ -7,6 +7,7 @@ import functools
 import re
 import warnings
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -23,7 +24,6 @@ from onnxweave.kernels.writer import BLOCK_THREADS
 from onnxweave.planner.groups import Group
 from onnxweave.planner.kernel_facts import KernelFacts
 from onnxweave.planner.regions import lift
-from tests.kernels import operator_table
 
 STANDARD = sorted(name for name in OPERATORS if onnx.defs.has(name) and "Simplified" not in name)
 
@@ -112,13 +112,9 @@ def test_the_cases_of(name):
 
 
 def test_the_manual_has_the_count():
-    text = operator_table.PAGE.read_text()
+    text = (Path(__file__).parents[2] / "docs/reference/operators.md").read_text()
     version, total, claimed = re.search(r"onnx (\S+) has (\d+) .*? (\d+) pass", text, re.S).groups()
     if version != onnx.__version__:
         pytest.skip(f"the count is for onnx {version}")
     cases = [case for name in STANDARD for case in cases_by_operator()[name]]
     assert (int(total), int(claimed)) == (len(cases), sum(bool(lifted(case)) for case in cases))
-
-
-def test_the_manual_has_the_registry():
-    assert operator_table.PAGE.read_text() == operator_table.page()

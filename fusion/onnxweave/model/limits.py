@@ -1,7 +1,7 @@
 """The limits on a model's size, which are checked before any memory or time is spent on it.
 
 A small file can ask for a great deal, so most are multiples of what the model brings with it.
-docs/reference/usage.md states them.
+docs/reference/models.md states them.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """A launch plan as the integers that the C library reads.
 
-docs/reference/runtime.md has the layout.
+docs/reference/format.md has the layout.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """How a fused function is called in a stored model.
 
-docs/reference/runtime.md describes the format.
+docs/reference/format.md describes the format.
 """
 
 from __future__ import annotations
