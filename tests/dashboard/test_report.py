@@ -10,7 +10,7 @@ from tests.dashboard.helpers import MARKUP, open_report, open_tab
 from tests.helpers import files_in, write_folder, write_hub_folder
 from tests.service.helpers import pair_model, submit, wait_for_job, zipped
 
-TABS = ("Groups", "Skipped", "Checks", "Run", "Graph")
+TABS = ("Groups", "Nodes", "Skipped", "Checks", "Run", "Graph")
 
 
 def woven(report):
@@ -99,7 +99,7 @@ def test_names_stay_text_everywhere(page, real, job):
     [left] = [each for each in job["report"]["skipped"] if each["operator"] == "Hardmax"]
     assert MARKUP in left["node"]
     page.goto(f"{real.base_url}/#/")
-    page.get_by_role("link", name=job["name"]).click()
+    page.get_by_role("link", name=job["name"], exact=True).click()
 
     expect(page.get_by_role("heading", level=1)).to_contain_text(f"{MARKUP} it's é.onnx")
     expect(page.get_by_text(f"rows{MARKUP}=2")).to_be_visible()
@@ -134,6 +134,7 @@ def test_each_graph_of_a_folder_has_its_report_and_its_code(page, real, tmp_path
     page.goto(f"{real.base_url}/#/jobs/{job['id']}")
     for name in graphs:
         page.get_by_label("The report of").select_option(name)
+        page.reload()
         run = open_tab(page, "Run")
         expect(run.get_by_role("group", name="Python")).to_contain_text(f'"t5.fused/{name}"')
         expect(run.get_by_role("group", name="C++")).to_contain_text('"t5.fused/libonnxweave')
@@ -170,10 +171,13 @@ def test_a_file_name_cannot_leave_its_quotes_in_a_snippet(page, job):
 
 
 def test_a_report_from_before_graphs_and_kernels_still_opens(page, real, job):
-    report = {k: v for k, v in job["report"].items() if k not in ("graph", "kernels", "rewrites")}
+    later = ("graph", "kernels", "rewrites", "latency", "timelines", "original", "inputs", "chosen")
+    report = {k: v for k, v in job["report"].items() if k not in later}
     report["launches"] = {"before": 4, "after": 2, "basis": "estimated"}
     open_report(page, job | {"page": f"{real.base_url}/#{job['id']}"}, report)
     expect(page.get_by_role("tabpanel")).to_contain_text(woven(report)["reason"])
+    expect(page.get_by_role("region", name="Verdict")).to_contain_text(report["summary"])
+    expect(open_tab(page, "Run")).to_contain_text('feeds = dict(np.load("inputs.npz"))')
 
 
 def test_a_failed_check_comes_first_and_an_error_that_is_not_finite_is_not_zero(page, job):
@@ -201,5 +205,6 @@ def test_accuracy_is_green_only_if_checks_ran_and_nothing_is_unchecked(page, job
         page.goto("about:blank")
         open_report(page, job, job["report"] | {"verification": stored | changes})
         expect(accuracy.locator(".badge")).to_have_text(verdict)
-        expect(accuracy.locator(".passed")).to_have_count(int(verdict == "passed"))
+        expect(page.get_by_role("region", name="Verdict")).to_contain_text(f"Accuracy: {verdict}")
+        expect(page.locator(".passed")).to_have_count(2 * (verdict == "passed"))
         expect(accuracy.get_by_role("listitem")).to_have_text(changes.get("unchecked", []))

@@ -30,6 +30,14 @@ export function duration(seconds) {
     .join(" ");
 }
 
+// A time on the GPU, as the report's own sentences write it.
+export function microseconds(value) {
+  if (Math.abs(value) < 1) return `${Number(value.toPrecision(2))} us`;
+  return Math.abs(value) < 100 ? `${value.toFixed(1)} us` : `${(value / 1000).toFixed(3)} ms`;
+}
+
+export const sum = (values) => values.reduce((total, value) => total + value, 0);
+
 export const secondsBetween = (start, end) => (new Date(end) - new Date(start)) / 1000;
 
 export const clock = (time) =>

@@ -4,13 +4,14 @@ import { element, fill } from "./dom.js";
 import { number } from "./format.js";
 import { button, quiet } from "./widgets.js";
 
-// Each of `entries` is `{ key, title, count, draw }`.
-export function createTabs(label, entries) {
+// Each of `entries` is `{ key, title, count, draw }`. A press asks `choose(key)`, and the owner of
+// that choice calls `open(key)`. An unknown key opens the first.
+export function createTabs(label, entries, choose) {
   const panels = entries.map(({ key }) =>
     element("div", { id: `panel-${key}`, role: "tabpanel", "aria-labelledby": `tab-${key}` }),
   );
   const tabs = entries.map(({ key, title, count }) =>
-    button([title, count !== undefined && [" ", quiet(number(count))]], () => open(key), {
+    button([title, count !== undefined && [" ", quiet(number(count))]], () => choose(key), {
       id: `tab-${key}`,
       role: "tab",
       "aria-controls": `panel-${key}`,
@@ -18,8 +19,9 @@ export function createTabs(label, entries) {
   );
 
   function open(key) {
+    const wanted = entries.find((entry) => entry.key === key) ?? entries[0];
     entries.forEach((entry, index) => {
-      const chosen = entry.key === key;
+      const chosen = entry === wanted;
       tabs[index].ariaSelected = chosen;
       tabs[index].tabIndex = chosen ? 0 : -1;
       panels[index].hidden = !chosen;
@@ -37,7 +39,6 @@ export function createTabs(label, entries) {
     tab.click();
   }
 
-  open(entries[0].key);
   const list = element("div", { role: "tablist", "aria-label": label, onkeydown }, tabs);
   return { node: element("section", { class: "card tabs" }, list, panels), open };
 }

@@ -4,6 +4,7 @@ import { shape } from "../dom.js";
 import { clip } from "../format.js";
 import { memberClass } from "../widgets.js";
 import { NODE, TITLE_HEIGHT } from "./boxes.js";
+import { shortName } from "./catalogue.js";
 
 const LETTER_WIDTH = 6.6;
 const STUB = 12;
@@ -40,7 +41,7 @@ export function drawArea({ boxes, edges, rows }, area, selected, onSelect) {
 
 function drawGroup(box, selected, onSelect) {
   const { group, x, y, width, height } = box;
-  const title = `${group.name.replace(/^onnxweave_group_/, "#")} ${group.strategy}`;
+  const title = `${shortName(group)} ${group.strategy}`;
   return shape(
     "g",
     {

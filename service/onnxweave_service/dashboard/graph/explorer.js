@@ -2,62 +2,61 @@
 
 import { element, fill } from "../dom.js";
 import { counted, number } from "../format.js";
-import { describeGroup } from "../job/group.js";
-import { button, empty, facts, name, quiet } from "../widgets.js";
+import { button } from "../widgets.js";
 import { gatherBoxes } from "./boxes.js";
+import { describeBox, describeFate } from "./inspector.js";
 import { layOut } from "./layout.js";
 import { createViewport } from "./viewport.js";
 
 const ZOOM_STEP = 1.3;
-const NEIGHBOURS_SHOWN = 24;
 
-export function createExplorer(report) {
+export function createExplorer(report, catalogue, place) {
   const gathered = gatherBoxes(report);
   const scene = { ...gathered, ...layOut(gathered) };
+  const byName = new Map(scene.nodes.map((node) => [node.name, node]));
   const boxes = scene.boxes.toSorted((a, b) => a.row - b.row || a.x - b.x);
   const groups = boxes.filter((box) => box.group);
-  const reasons = new Map(report.skipped.map(({ node, reason }) => [node, reason]));
-  const viewport = createViewport(scene, select);
-  const details = element("section", { class: "inspector", "aria-label": "Selection" });
+  const select = (node) => place.set({ node });
+  const viewport = createViewport(scene, (node) => select(node.name));
+  const fate = element("div", { class: "fate" });
+  const contents = element("div", { class: "contents" });
   const status = element("span", { class: "quiet", role: "status" });
-  let selected = null;
+  let shown = null; // The box in `contents`, whose PTX keeps its place while the selection is in it.
 
-  function select(node, message = "") {
-    const sameGroup = node.box === selected?.box;
-    selected = node;
+  // Until something is selected, the group with the most kernels has the most to show.
+  const members = (box) => box.group?.members.length ?? 0;
+  const opening = boxes.reduce((best, box) => (members(box) > members(best) ? box : best));
+
+  function follow(selected) {
+    const entry = catalogue.get(selected) ?? catalogue.get(opening.nodes[0].name);
+    const node = byName.get(entry.into[0]) ?? null;
+    const isGone = entry.fate !== "kept";
     viewport.select(node);
-    const { group } = node.box;
-    const place =
-      group && `Group ${number(groups.indexOf(node.box) + 1)} of ${number(groups.length)}`;
-    status.textContent = message || place || `${node.operator}, not fused`;
-    if (sameGroup) return;
-    const links = neighbours(node.box, select);
-    fill(details, group ? describeGroup(group, report, links) : describeNode(node, reasons, links));
+    status.textContent = entry.group ?? `${entry.operator}, ${isGone ? entry.fate : "not fused"}`;
+    fill(fate, isGone && describeFate(entry, select));
+    if ((node?.box ?? null) === shown) return;
+    shown = node?.box ?? null;
+    fill(contents, shown && describeBox(shown, report, catalogue, select));
   }
 
   // To the next box of `among` after the selection, or the one before it, round the ends.
   function step(among, direction) {
     if (!among.length) return;
-    const [wanted, from] = [new Set(among), boxes.indexOf(selected.box)];
-    let at = from;
+    const wanted = new Set(among);
+    let at = boxes.indexOf(shown ?? opening);
     do at = (at + direction + boxes.length) % boxes.length;
     while (!wanted.has(boxes[at]));
-    select(boxes[at].nodes[0]);
+    select(boxes[at].nodes[0].name);
   }
 
   function find(text, direction) {
-    const wanted = text.trim().toLowerCase();
-    if (!wanted) return select(selected);
-    const matches = scene.nodes.filter((node) =>
-      [node.name, node.operator, node.group ?? ""].some((each) =>
-        each.toLowerCase().includes(wanted),
-      ),
-    );
+    if (!text.trim()) return follow(place.get("node"));
+    const matches = catalogue.search(text);
     if (!matches.length) return (status.textContent = "No match");
-    const at = direction
-      ? (matches.indexOf(selected) + direction + matches.length) % matches.length
-      : 0;
-    select(matches[at], `Match ${number(at + 1)} of ${number(matches.length)}`);
+    const from = matches.indexOf(place.get("node"));
+    const at = direction && from >= 0 ? (from + direction + matches.length) % matches.length : 0;
+    select(matches[at]);
+    status.textContent = `Match ${number(at + 1)} of ${number(matches.length)}`;
   }
 
   const keys = {
@@ -95,58 +94,22 @@ export function createExplorer(report) {
   const legend = element(
     "p",
     { class: "legend quiet" },
-    `${counted(scene.nodes.length, "node")}. A frame is one launch; a colour, one kernel in it.`,
+    `${counted(scene.nodes.length, "node")}. A frame is one fused group; a colour, one kernel in it.`,
     " Keys: j k step, n p groups, + − zoom.",
     scene.edges.some((edge) => !edge.lane) && " A dotted stub is a long or upward edge.",
   );
 
-  // The group with the most kernels has the most to show.
-  const members = (box) => box.group?.members.length ?? 0;
-  select(boxes.reduce((best, box) => (members(box) > members(best) ? box : best)).nodes[0]);
+  place.watch("node", follow);
 
-  const byName = new Map(scene.nodes.map((node) => [node.name, node]));
   const graph = element("div", { class: "graph-pane" }, tools, viewport.node, legend);
+  const details = element(
+    "section",
+    { class: "inspector", "aria-label": "Selection" },
+    fate,
+    contents,
+  );
   return {
     node: element("div", { class: "explorer" }, graph, details),
-    has: (nodeName) => byName.has(nodeName),
-    focus(nodeName) {
-      select(byName.get(nodeName));
-      viewport.node.firstChild.focus();
-    },
+    focus: () => viewport.node.firstChild.focus(),
   };
-}
-
-function describeNode(node, reasons, links) {
-  return [
-    element("h3", {}, name(node.name), " ", element("span", { class: "badge" }, "not fused")),
-    facts([
-      ["Operator", name(node.operator)],
-      ["Why", reasons.get(node.name) ?? "No reason is recorded."],
-      ...links,
-    ]),
-    empty("Select a frame in the graph to see its kernel."),
-  ];
-}
-
-// The boxes on either side, as links: the way to follow a long edge.
-function neighbours(box, select) {
-  const list = (others) => {
-    const links = [...others].slice(0, NEIGHBOURS_SHOWN).map(({ group, nodes: [first] }) =>
-      button(name(group?.name ?? first.operator), () => select(first), {
-        class: "link",
-        title: group?.name ?? first.name,
-      }),
-    );
-    const left = others.size - links.length;
-    return element(
-      "span",
-      { class: "chips" },
-      links,
-      left > 0 && quiet(`and ${number(left)} more`),
-    );
-  };
-  return [
-    ["Reads", box.inputs.size ? list(box.inputs) : "inputs and constants only"],
-    ["Feeds", box.outputs.size ? list(box.outputs) : "outputs only"],
-  ];
 }

@@ -81,8 +81,8 @@ export function createViewport(scene, onSelect) {
 
   function select(node) {
     selected = node;
-    if (scroller.clientWidth) reveal(node);
-    else whenSized = node;
+    whenSized = scroller.clientWidth ? null : node;
+    if (node && !whenSized) reveal(node);
     redrawSoon();
   }
 

@@ -2,7 +2,7 @@
 
 import { element } from "../dom.js";
 import { counted, number, scientific, sentence, shapes } from "../format.js";
-import { badge, card, name, quiet, table } from "../widgets.js";
+import { badge, card, empty, name, quiet, table } from "../widgets.js";
 
 const WHOLE = new Map([
   ["model", "Whole model, fused kernels"],
@@ -20,7 +20,7 @@ export function largestError(checks) {
 const distinct = (values) => [...new Set(values)].join(", ");
 
 // Green needs a check, and nothing left unchecked.
-function verdict(checks, unchecked) {
+export function accuracyBadge({ checks, unchecked = [] }) {
   if (checks.some((check) => !check.passed)) return badge("failed");
   if (checks.length && !unchecked.length) return badge("passed");
   const text = checks.length ? "partly checked" : "not checked";
@@ -37,7 +37,8 @@ const listUnchecked = (unchecked) => [
 ];
 
 // A stored report may have no `unchecked`.
-export function summariseAccuracy({ device, checks, notes, unchecked = [] }, precision) {
+export function summariseAccuracy(verification, precision) {
+  const { device, checks, notes, unchecked = [] } = verification;
   const kinds = Map.groupBy(checks, (check) => title(check, "Each group alone"));
   const cells = ([kind, own]) => [
     own.every((check) => check.passed) ? kind : [kind, " ", badge("failed")],
@@ -59,10 +60,10 @@ export function summariseAccuracy({ device, checks, notes, unchecked = [] }, pre
     precision && element("p", { class: "note" }, name(precision.statement)),
     checks.length > 0 && table(columns, [...kinds], cells),
     unchecked.length > 0 && listUnchecked(unchecked),
-    device === "emulator" && note("The kernels ran in the emulator, not on a GPU."),
+    checks.length > 0 && device === "emulator" && note("The kernels ran in the emulator, not on a GPU."),
     notes.map((text) => element("p", { class: "note warn" }, sentence(text))),
   );
-  summary.firstChild.append(verdict(checks, unchecked));
+  summary.firstChild.append(accuracyBadge(verification));
   return summary;
 }
 
@@ -70,6 +71,7 @@ const note = (text) => element("p", { class: "note quiet" }, text);
 
 // Failures first, then the whole model, then the groups.
 export function listChecks({ checks }) {
+  if (!checks.length) return empty("No check ran.");
   const rank = (check) => 2 * check.passed + !WHOLE.has(check.subject);
   const cells = (check) => [
     name(title(check, check.subject)),

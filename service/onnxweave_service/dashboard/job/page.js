@@ -2,7 +2,8 @@
 
 import { get } from "../api.js";
 import { element, fill, show } from "../dom.js";
-import { bytes, duration, moment, secondsBetween, sentence, shapes } from "../format.js";
+import { bytes, duration, moment, secondsBetween, sentence } from "../format.js";
+import { describeOptions } from "../options.js";
 import { badge, empty, faultBox, name, showFault } from "../widgets.js";
 import { isLive, jobButtons } from "./actions.js";
 import { drawReport } from "./report.js";
@@ -11,14 +12,15 @@ import { drawStages } from "./stages.js";
 export function createJobPage(id) {
   const path = `/jobs/${encodeURIComponent(id)}`;
   const head = element("div", {});
-  const stages = element("div", {});
+  const stages = element("div", { class: "course" });
   const result = element("div", { class: "stack" });
   const fault = faultBox();
   const node = element(
     "div",
     { class: "stack" },
-    element("div", { class: "job" }, head, stages, fault),
+    element("div", {}, head, fault),
     result,
+    stages,
   );
   let events = null;
   let hasReport = false;
@@ -34,7 +36,7 @@ export function createJobPage(id) {
     show(head, { ...job, stage: null, stages: null, progress: null }, () =>
       drawHead(job, handlers),
     );
-    show(stages, job, () => [drawStages(job), job.error && drawError(job)]);
+    show(stages, job, () => [job.error && drawError(job), drawStages(job)]);
   }
 
   // A browser allows a host few connections, so a hidden page gives up its stream too.
@@ -60,7 +62,7 @@ export function createJobPage(id) {
       draw(job);
       if (isLive(job) && !events && node.isConnected && !document.hidden) follow(job);
       if (job.result && !hasReport) {
-        fill(result, empty("Loading the report…"));
+        fill(result, element("p", {}, job.result.summary), empty("Loading the report…"));
         const report = await get(job.links.report);
         if (!hasReport) fill(result, drawReport(job, report));
         hasReport = true;
@@ -109,7 +111,6 @@ function drawHead(job, handlers) {
       ),
       element("div", { class: "actions" }, downloads, jobButtons(job, handlers)),
     ),
-    job.result && element("p", { class: "verdict" }, job.result.summary),
     element(
       "ul",
       { class: "meta quiet" },
@@ -119,8 +120,6 @@ function drawHead(job, handlers) {
 }
 
 function describe(job) {
-  const { dims = {}, shapes: given = {}, arch = [], target, strategy, matmul } = job.options;
-  const chosen = (option, value) => value && value !== "auto" && `${option} ${value}`;
   const source = element("a", { href: `#/jobs/${job.reused_from}` }, "an identical job");
   return [
     `Submitted ${moment(job.created_at)}`,
@@ -130,15 +129,7 @@ function describe(job) {
         job.finished_at &&
         `ran ${duration(secondsBetween(job.started_at, job.finished_at))}`,
     job.attempts > 1 && `attempt ${job.attempts}`,
-    ...Object.entries(dims).map((pair) => name(pair.join("="))),
-    ...shapes(given).map(name),
-    job.options.static && "static",
-    job.options.precision,
-    target,
-    ...arch,
-    chosen("strategy", strategy),
-    chosen("matmul", matmul),
-    chosen("priority", job.priority),
+    ...describeOptions(job).map(name),
     job.expires_at && `kept until ${moment(job.expires_at)}`,
     element("code", {}, job.id),
   ].filter(Boolean);

@@ -14,11 +14,26 @@ function literal(text) {
   return `"${text.replace(/["\\]/g, "\\$&").replace(/(?! )[\p{C}\p{Z}]/gu, escape)}"`;
 }
 
-const python = (model) => `import onnxweave
+// A stored report may not list the inputs.
+function feeds(inputs) {
+  if (!inputs) return 'feeds = dict(np.load("inputs.npz"))  # Your inputs, saved by np.savez.';
+  const lines = inputs.map(({ name, example }) => `    ${literal(name)}: ${example},\n`);
+  return `# Made-up inputs of the typical size. Put your own in their place.
+rng = np.random.default_rng(0)
+feeds = {\n${lines.join("")}}`;
+}
 
-# "cuda" raises an error where ONNX Runtime would fall back to the CPU.
-session = onnxweave.session(${model}, device="cuda")
-outputs = session.run(None, feeds)  # feeds: the original model's inputs, by name
+const python = (model, inputs) => `import numpy as np
+
+import onnxweave
+
+${feeds(inputs)}
+
+# Without a usable GPU, this warns and runs the original operators on the CPU.
+session = onnxweave.session(${model})
+outputs = session.run(None, feeds)
+for output, value in zip(session.get_outputs(), outputs):
+    print(output.name, value)
 `;
 
 const cpp = (model, folder) => `#include <onnxruntime_cxx_api.h>
@@ -30,9 +45,16 @@ options.AppendExecutionProvider_CUDA(OrtCUDAProviderOptions{});
 Ort::Session session(env, ${model}, options);
 `;
 
-const genaiPython = (folder) => `import onnxruntime_genai
+const genaiPython = (folder) => `import onnxruntime_genai as genai
 
-model = onnxruntime_genai.Model(${folder})
+model = genai.Model(${folder})
+tokenizer, search = genai.Tokenizer(model), genai.GeneratorParams(model)
+search.set_search_options(max_length=16)
+generator = genai.Generator(model, search)
+generator.append_tokens(tokenizer.encode("Once upon a time"))
+while not generator.is_done():
+    generator.generate_next_token()
+print(tokenizer.decode(generator.get_sequence(0)))
 `;
 
 const genaiCpp = (folder) => `#include <ort_genai.h>
@@ -40,11 +62,11 @@ const genaiCpp = (folder) => `#include <ort_genai.h>
 auto model = OgaModel::Create(${folder});
 `;
 
-export function drawSnippets({ filename, is_folder: isFolder }, graph, folder) {
+export function drawSnippets({ filename, is_folder: isFolder }, report, folder) {
   const isForGenai = folder?.is_for_genai ?? isFolder;
   const zipped = /\.zip$/i.test(filename);
   const unpacked = filename.replace(/\.zip$/i, isFolder ? "" : ".onnx");
-  const model = literal(isFolder && !isForGenai ? `${unpacked}/${graph}` : unpacked);
+  const model = literal(isFolder && !isForGenai ? `${unpacked}/${report.model}` : unpacked);
   const aboutFile = [
     zipped && ["Unpack ", name(filename), " first, and keep its files together. "],
     "The fused kernels need the ",
@@ -72,7 +94,7 @@ export function drawSnippets({ filename, is_folder: isFolder }, graph, folder) {
     "div",
     { class: "snippets" },
     element("p", {}, isFolder ? aboutFolder : aboutFile),
-    block("Python", (isForGenai ? genaiPython : python)(model)),
+    block("Python", (isForGenai ? genaiPython : python)(model, report.inputs)),
     block("C++", (isForGenai ? genaiCpp : cpp)(model, isFolder ? unpacked : ".")),
   );
 }

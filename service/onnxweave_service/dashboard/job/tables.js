@@ -1,11 +1,16 @@
-// The report's lists: groups, skipped nodes, rewrites, and what stays fp32.
+// The report's lists: groups, the original's nodes, skipped nodes, rewrites, and what stays fp32.
 
 import { element } from "../dom.js";
-import { counted, number, sentence, tally } from "../format.js";
+import { counted, microseconds, number, sentence, tally } from "../format.js";
 import { badge, empty, filtered, name, quiet, table } from "../widgets.js";
 import { strategyBadge } from "./group.js";
 
-// In each, `link(label, node)` is the label, leading to that node in the graph if it is there.
+const TARGETS_SHOWN = 4;
+
+// In each, `link(label, node)` is the label, leading to what became of that node.
+
+// A stored report may have no times.
+const saved = ({ saved_us: time }) => (time === undefined ? "–" : microseconds(time));
 
 export function listGroups(groups, link) {
   if (!groups.length) return empty("No nodes were fused.");
@@ -16,11 +21,12 @@ export function listGroups(groups, link) {
     name(tally(group.operators)),
     number(group.members.length),
     number(group.launches_saved),
+    saved(group),
     registers(group).join(" / "),
     quiet(group.reason),
   ];
   const targets = Object.keys(groups[0].resources).join(" / ");
-  const figures = ["Kernels", "Est. launches saved", `Registers ${targets}`];
+  const figures = ["Kernels", "Est. launches saved", "Est. time saved", `Registers ${targets}`];
   const columns = [
     ["Group", "whole"],
     "Strategy",
@@ -31,6 +37,24 @@ export function listGroups(groups, link) {
   const text = (group) =>
     [group.name, group.strategy, ...group.operators, ...group.nodes].join("\n");
   return filtered("Filter groups", groups, text, (shown) => table(columns, shown, cells));
+}
+
+export function listOriginal(original, catalogue, link) {
+  const groupOf = (node) => catalogue.get(node)?.group;
+  const fate = (node) => (node.fate === "kept" && groupOf(node.name) ? "fused" : node.fate);
+  const target = (node) => [link(groupOf(node) ?? node, node), " "];
+  const cells = (node) => [
+    link(node.name, node.name),
+    name(node.operator),
+    badge(fate(node)),
+    fate(node) !== "kept" && catalogue.workers(node.name).slice(0, TARGETS_SHOWN).map(target),
+    quiet(name(node.reason || (catalogue.get(node.name)?.reason ?? ""))),
+  ];
+  const columns = [["Node", "wide"], "Operator", "Fate", ["Now in", "wide"], ["Why", "wide"]];
+  const text = (node) => [node.name, node.operator, fate(node), node.reason].join("\n");
+  return filtered("Filter the original's nodes", original, text, (shown) =>
+    table(columns, shown, cells),
+  );
 }
 
 // By reason, the commonest first.
@@ -68,12 +92,14 @@ export function listRewrites(rewrites) {
     name(rewrite.name),
     badge(rewrite.kept ? "kept" : "dropped"),
     number(rewrite.launches_saved),
+    saved(rewrite),
     sentence(rewrite.detail),
   ];
   const columns = [
     ["Rewrite", "whole"],
     "Outcome",
     ["Est. launches saved", "figure"],
+    ["Est. time saved", "figure"],
     ["Detail", "wide"],
   ];
   return table(columns, rewrites, cells);
