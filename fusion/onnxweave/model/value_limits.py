@@ -1,4 +1,4 @@
-"""The limits on the tensors that a model computes. docs/reference/usage.md states them."""
+"""The limits on the tensors that a model computes. docs/reference/models.md states them."""
 
 from __future__ import annotations
 
