@@ -13,8 +13,12 @@ def table(titles, rows):
     return "\n".join([head, f"|{rule}", *body])
 
 
+def listed(items):
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
 def code(names):
-    return " and ".join(", ".join(f"`{name}`" for name in names).rsplit(", ", 1))
+    return listed([f"`{name}`" for name in names])
 
 
 def from_help(text):

@@ -1,6 +1,7 @@
 """The service's settings, and what its OpenAPI document says."""
 
 import json
+import re
 from functools import cache
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ from pydantic import ByteSize
 
 from onnxweave_service.api.app import create_app
 from onnxweave_service.settings import PREFIX, Settings
-from tests.docs.markdown import code, from_help, table
+from tests.docs.markdown import from_help, listed, table
 
 
 @cache
@@ -35,63 +36,54 @@ def variables():
 
 
 def routes():
-    rows = [
-        (f"`{method.upper()} {path}`", " ".join([route["description"], *_queries(route)]))
-        for path, methods in openapi()["paths"].items()
-        for method, route in methods.items()
-    ]
+    rows = []
+    for path, methods in openapi()["paths"].items():
+        for method, route in methods.items():
+            parameters = () if "requestBody" in route else route.get("parameters", ())
+            queries = {p["name"]: _query(p) for p in parameters if p["in"] == "query"}
+            meaning = route["description"] + _list("It takes", queries)
+            rows.append((f"`{method.upper()} {path}`", meaning))
     return table(["Route", "Meaning"], rows)
 
 
 def submit_fields():
     body = openapi()["paths"]["/optimize"]["post"]["requestBody"]
-    fields = body["content"]["multipart/form-data"]["schema"]["properties"]
-    rows = [
-        (f"`{name}`", _kind(field), from_help(field["description"]))
-        for name, field in fields.items()
-    ]
-    return table(["Field", "Value", "Meaning"], rows)
+    rows = []
+    for name, field in body["content"]["multipart/form-data"]["schema"]["properties"].items():
+        single = field.get("items", field)
+        value = "file" if single.get("format") == "binary" else single["type"]
+        if value == "string":
+            example = field["examples"][0]
+            value = f"`{example[0] if 'items' in field else example}`"
+        meaning = from_help(field["description"]) + " Repeatable." * ("items" in field)
+        rows.append((f"`{name}`", value, meaning))
+    return table(["Field", "Type or example", "Meaning"], rows)
 
 
 def job_fields():
-    return table(["Field", "Meaning"], _fields(openapi()["components"]["schemas"]["Envelope"]))
+    schemas, rows = openapi()["components"]["schemas"], []
+    for name, field in schemas["Envelope"]["properties"].items():
+        kind = field.get("anyOf", [field])[0]
+        inner = schemas.get(kind.get("items", kind).get("$ref", "").rpartition("/")[2], {})
+        parts = {key: part.get("description") for key, part in inner.get("properties", {}).items()}
+        details = _list("Each has" if "items" in kind else "It has", parts)
+        details += _list("The values are", dict.fromkeys(inner.get("enum", ())))
+        rows.append((f"`{name}`", field["description"] + details))
+    return table(["Field", "Meaning"], rows)
 
 
-def _queries(route):
-    """Those of a route that takes a form are its fields."""
-    for query in () if "requestBody" in route else route.get("parameters", ()):
-        if query["in"] == "query":
-            schema = query["schema"]
-            yield f"`{query['name']}`: " + (
-                query.get("description")
-                or ("Repeatable." if "items" in schema else None)
-                or f"{schema['default']} by default, and at most {schema['maximum']:,.0f}."
-            )
+def _query(parameter):
+    schema = parameter["schema"]
+    if "description" in parameter or "items" in schema:
+        return parameter.get("description", "Repeatable.")
+    return f"{schema['default']} by default, at most {schema['maximum']:,.0f}"
 
 
-def _kind(field):
-    single = field.get("items", field)
-    kind = "file" if single.get("format") == "binary" else single["type"]
-    if kind == "string":
-        example = field["examples"][0]
-        kind = f"`{example[0] if 'items' in field else example}`"
-    return kind + ", repeatable" * ("items" in field)
+def _list(lead, remarks):
+    """A sentence that names each, with its remark in brackets."""
 
+    def named(name, remark):
+        words = re.sub(r"^[A-Z][a-z]*\b", lambda word: word[0].lower(), remark or "").rstrip(".")
+        return f"`{name}`" + f" ({words})" * bool(words)
 
-def _fields(schema, prefix=""):
-    """Inner fields that have a description get rows of their own. The others are only named."""
-    for name, field in schema["properties"].items():
-        inner, is_list = _referred(field)
-        parts = inner.get("properties", {})
-        described = {key: part for key, part in parts.items() if "description" in part}
-        named = inner.get("enum") or [key for key in parts if key not in described]
-        path = prefix + name + "[]" * is_list
-        yield f"`{path}`", field["description"] + f" ({code(named)})" * bool(named)
-        yield from _fields({"properties": described}, f"{path}.")
-
-
-def _referred(field):
-    """The schema that a field refers to, and whether the field is a list of those."""
-    field = field.get("anyOf", [field])[0]
-    name = field.get("items", field).get("$ref", "").rpartition("/")[2]
-    return openapi()["components"]["schemas"].get(name, {}), bool(name) and "items" in field
+    return f" {lead} {listed([named(*item) for item in remarks.items()])}." if remarks else ""
