@@ -1,10 +1,13 @@
 """Models, reports and gestures for the browser tests."""
 
+import contextlib
 import re
 
 import onnx
 import onnx.parser
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
+
+from tests.service.helpers import wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>"
 TOKENS = ("first-token-0123456789", "second-token-0123456789")
@@ -114,8 +117,46 @@ def start_slow_upload(page):
     network.send("Network.emulateNetworkConditions", slow)
     large = {"name": "slow.onnx", "mimeType": "", "buffer": bytes(2_000_000)}
     page.locator("input[type=file]").set_input_files(large)
-    page.get_by_role("button", name="Optimise").click()
+    optimise(page)
     expect(page.get_by_text(re.compile(r"[\d.]+ kB of 2 MB"))).to_be_visible()
+
+
+def optimise(page):
+    page.get_by_role("button", name="Optimise").click()
+
+
+def opened_job(page, client):
+    expect(page).to_have_url(re.compile("#/jobs/"))
+    return client.get(f"/jobs/{re.search('#/jobs/([0-9a-f]+)', page.url)[1]}").json()
+
+
+def chosen_files(page):
+    return page.get_by_role("list", name="Chosen files").get_by_role("listitem")
+
+
+def refusal(page):
+    return page.locator("form").get_by_role("alert")
+
+
+def model_with(inputs):
+    """A model with these inputs, in ONNX's text form. The first is called x."""
+    text = f'<ir_version: 8, opset_import: ["" : 17]> g ({inputs}) => (float[] z) {{ z = Neg(x) }}'
+    return onnx.parser.parse_model(text)
+
+
+@contextlib.contextmanager
+def held_answer(page, pattern="*/optimize"):
+    """The service answers, but the page hears only afterwards. Yields a wait for that answer."""
+    network, held = page.context.new_cdp_session(page), []
+    network.on("Fetch.requestPaused", lambda event: held.append(event))
+    network.send(
+        "Fetch.enable", {"patterns": [{"urlPattern": pattern, "requestStage": "Response"}]}
+    )
+    yield lambda: wait_until(lambda: page.wait_for_timeout(10) or held)
+    for event in held:
+        with contextlib.suppress(Error):  # The page may have given the request up.
+            network.send("Fetch.continueRequest", {"requestId": event["requestId"]})
+    network.detach()
 
 
 def open_tab(page, title):
@@ -151,3 +192,11 @@ def drop(page, files):
         [[name, list(content)] for name, content in files.items()],
     )
     page.dispatch_event("main", "drop", {"dataTransfer": transfer})
+
+
+def drop_paths(page, *paths):
+    """Drops real files and folders, as the system does."""
+    data = {"items": [], "files": [*map(str, paths)], "dragOperationsMask": 1}
+    system = page.context.new_cdp_session(page)
+    for kind in ("dragEnter", "dragOver", "drop"):
+        system.send("Input.dispatchDragEvent", {"type": kind, "x": 200, "y": 150, "data": data})

@@ -1,5 +1,6 @@
 """The job list, and the page of a job that has no result."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.helpers import MARKUP
@@ -53,3 +54,71 @@ def test_the_list_is_paged_and_filtered(page, quick, tmp_path):
     expect(names).to_have_text(["m1.onnx", "m0.onnx"])
     page.get_by_label("Status").select_option("cancelled")
     expect(names).to_have_text(["m5.onnx"])
+
+
+def queue_up(page, client, tmp_path, count):
+    """The ids of `count` jobs that wait, newest first, once the list shows only them."""
+    submit(client, script(hold=tmp_path / "never"), "running.onnx")
+    ids = [submit(client, script(), f"m{n}.onnx") for n in range(count)]
+    page.get_by_label("Status").select_option("queued")
+    expect(page.get_by_role("table").get_by_role("link")).to_have_count(count)
+    return ids[::-1]
+
+
+def statuses(client, ids):
+    return [client.get(f"/jobs/{each}").json()["status"] for each in ids]
+
+
+def test_a_double_click_on_cancel_cancels_one_job(page, quick, tmp_path):
+    ids = queue_up(page, quick, tmp_path, 3)
+    page.get_by_role("button", name="Cancel m2.onnx").hover()
+    for count in (1, 2, 1):  # A double click, and then a slow one's second half.
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        for _ in range(2):
+            page.wait_for_event("requestfinished", lambda request: "status=" in request.url)
+    assert statuses(quick, ids) == ["cancelled", "queued", "queued"]
+    page.mouse.move(0, 0)
+    expect(page.get_by_role("table").get_by_role("link")).to_have_text(["m1.onnx", "m0.onnx"])
+
+
+def test_a_new_job_does_not_move_the_button_under_the_pointer(page, quick, tmp_path):
+    ids = queue_up(page, quick, tmp_path, 2)
+    page.get_by_role("button", name="Cancel m0.onnx").hover()
+    ids.insert(0, submit(quick, script(), "m2.onnx"))
+    for _ in range(2):
+        page.wait_for_event("requestfinished", lambda request: "status=" in request.url)
+    with page.expect_response("**/cancel"):
+        page.mouse.down()
+        page.mouse.up()
+    assert statuses(quick, ids) == ["queued", "queued", "cancelled"]
+
+
+def test_a_double_click_does_not_press_the_button_that_takes_the_place_of_its_own(
+    page, quick, tmp_path
+):
+    submit(quick, script(hold=tmp_path / "never"), "held.onnx")
+    page.get_by_role("button", name="Cancel held.onnx").click()
+    expect(page.get_by_role("button", name="Run again held.onnx")).to_be_visible()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    assert "again" not in page.evaluate("location.hash")
+
+
+@pytest.mark.parametrize("on_its_page", [False, True])
+def test_a_buttons_error_goes_with_its_cause(page, quick, tmp_path, on_its_page):
+    submit(quick, script(hold=tmp_path / "go"), "held.onnx")
+    if on_its_page:
+        page.get_by_role("link", name="held.onnx").click()
+        expect(page.get_by_role("progressbar")).to_be_visible()
+    page.route("**/cancel", lambda route: route.abort())
+    page.get_by_role("button", name="Cancel held.onnx").click()
+    expect(fault := page.locator("main").get_by_text("does not answer")).to_be_visible()
+    (tmp_path / "go").touch()
+    expect(fault).to_be_hidden()
+
+
+def test_the_list_leads_with_time(page, real, job):
+    page.goto(str(real.base_url))
+    row = page.get_by_role("row").filter(has=page.locator(f"#open-{job['id']}"))
+    expect(row).to_contain_text(job["report"]["latency"]["verdict"])

@@ -2,9 +2,18 @@
 
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.helpers import TOKENS, sign_in, start_slow_upload
+from tests.dashboard.helpers import (
+    TOKENS,
+    chosen_files,
+    drop,
+    opened_job,
+    optimise,
+    sign_in,
+    start_slow_upload,
+)
 from tests.service.helpers import script, submit
 
 
@@ -102,3 +111,47 @@ def test_a_sign_out_that_fails_says_so(page, quick):
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_text("You are still signed in")).to_be_hidden()
     expect(page.get_by_label("Token")).to_be_visible()
+
+
+def fill_form(page):
+    drop(page, {"secret.onnx": script()})
+    page.get_by_label("Convert an fp32 model").check()
+    expect(chosen_files(page)).to_have_count(1)
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True])
+def test_a_sign_in_that_ends_says_so_and_keeps_the_form_for_the_same_token(
+    page, quick, is_reloaded
+):
+    submit(quick, script(), "private.onnx")
+    if is_reloaded:
+        page.reload()
+    expect(page.get_by_role("link", name="private.onnx")).to_be_visible()
+    fill_form(page)
+    page.get_by_role("button", name="Delete private.onnx").click()
+    page.context.clear_cookies()
+    expect(page.get_by_text("Your sign-in has ended")).to_be_visible()
+    expect(page.locator("dialog")).to_have_count(0)
+    assert "secret" not in page.content()
+
+    sign_in(page, "wrong")
+    expect(page.locator("form").get_by_role("alert")).to_be_visible()
+    page.get_by_label("Token").fill(TOKENS[0])
+    expect(page.locator("form").get_by_role("alert")).to_be_hidden()
+    page.keyboard.press("Enter")
+    optimise(page)
+    job = opened_job(page, quick)
+    assert (job["name"], job["options"]["precision"]) == ("secret.onnx", "fp16")
+
+
+@pytest.mark.parametrize("how", ["another token", "sign-out"])
+def test_the_form_is_not_kept_for_another_token_or_past_a_sign_out(page, quick, how):
+    fill_form(page)
+    if how == "sign-out":
+        page.get_by_role("button", name="Sign out").click()
+    else:
+        page.context.clear_cookies()
+    sign_in(page, TOKENS[how == "another token"])
+    expect(page.get_by_text("No jobs yet")).to_be_visible()
+    expect(page.get_by_label("Convert an fp32 model")).not_to_be_checked()
+    assert "secret" not in page.content()

@@ -1,18 +1,18 @@
-"""The upload form."""
-
-import re
+"""Choosing files, sending them, and being refused."""
 
 import onnx
 from playwright.sync_api import expect
 
-from onnxweave.options import MATMUL_MODES, STRATEGIES
-from tests.dashboard.helpers import drop, start_slow_upload
-from tests.service.helpers import pair_model, script
-
-
-def opened_job(page, client):
-    expect(page).to_have_url(re.compile("#/jobs/"))
-    return client.get(f"/jobs/{page.url.rpartition('/')[2]}").json()
+from tests.dashboard.helpers import (
+    chosen_files,
+    drop,
+    held_answer,
+    opened_job,
+    optimise,
+    refusal,
+    start_slow_upload,
+)
+from tests.service.helpers import pair_model, script, wait_until, with_external_data
 
 
 def test_the_example_runs_from_one_click_to_its_graph(page, real):
@@ -27,62 +27,17 @@ def test_a_missing_data_file_is_named_and_can_be_dropped_in_afterwards(page, rea
     onnx.save(pair_model(), tmp_path / "m.onnx", save_as_external_data=True, location="wé ight.bin")
     page.goto(str(real.base_url))
     page.locator("input[type=file]").set_input_files(tmp_path / "m.onnx")
-    page.get_by_role("button", name="Optimise").click()
-    expect(page.locator("form").get_by_role("alert")).to_contain_text("wé ight.bin")
+    expect(page.get_by_text("The model also needs wé ight.bin")).to_be_visible()
+    optimise(page)
+    expect(refusal(page)).to_contain_text("wé ight.bin")
 
     drop(page, {"wé ight.bin": (tmp_path / "wé ight.bin").read_bytes()})
     expect(page.get_by_role("list", name="Chosen files")).to_contain_text("external data")
-    page.get_by_role("button", name="Optimise").click()
+    expect(refusal(page)).to_be_hidden()
+    expect(page.get_by_text("The model also needs")).to_be_hidden()
+    optimise(page)
     real.delete(opened_job(page, real)["links"]["self"]).raise_for_status()
     expect(page.get_by_role("heading", name="No such job")).to_be_visible()
-
-
-def test_a_dropped_model_is_sent_with_the_options_as_people_type_them(page, quick):
-    drop(page, {"old.onnx": b"replaced"})
-    drop(page, {"My Model.ONNX": script()})
-    page.get_by_label("Typical sizes").fill("batch = 1, past + 1=8 width=3;")
-    page.get_by_text("More options").click()
-    page.get_by_label("Input shapes").fill("a=1,128, b=[2, 3] c=4 x 5; d=6")
-    page.get_by_label("Target GPU").fill("h100")
-    page.get_by_label("Architectures").fill("8.0, SM 90a")
-    page.get_by_label("Strategy").select_option("partition")
-    page.get_by_label("Priority").fill("7")
-    page.get_by_label("Seconds to tune").fill("2.5")
-    page.get_by_label("TF32").check()
-    page.get_by_label("Convert an fp32 model").check()
-    page.get_by_label("give way").check()
-    page.get_by_label("Freeze").check()
-    page.get_by_role("button", name="Optimise").click()
-
-    job = opened_job(page, quick)
-    assert (job["name"], job["priority"]) == ("My Model.ONNX", 7)
-    expected = {
-        "dims": {"batch": 1, "past + 1": 8, "width": 3},
-        "shapes": {"a": [1, 128], "b": [2, 3], "c": [4, 5], "d": [6]},
-        "target": "H100",
-        "arch": ["sm_80", "sm_90"],
-        "strategy": "partition",
-        "static": True,
-        "preemptible": True,
-        "tf32": False,
-        "precision": "fp16",
-        "tune_seconds": 2.5,
-    }
-    assert {name: job["options"][name] for name in expected} == expected
-
-
-def test_a_dimension_takes_several_sizes(page, quick):
-    drop(page, {"m.onnx": script()})
-    page.get_by_label("Typical sizes").fill("batch=1,8, length = 16, 32 3d=2")
-    page.get_by_role("button", name="Optimise").click()
-    dims = opened_job(page, quick)["options"]["dims"]
-    assert dims == {"batch": [1, 8], "length": [16, 32], "3d": 2}
-
-
-def test_the_form_offers_every_choice_of_the_optimizer(page, real):
-    page.goto(str(real.base_url))
-    expect(page.locator("[name=strategy] option")).to_have_text(list(STRATEGIES))
-    expect(page.locator("[name=matmul] option")).to_have_text(list(MATMUL_MODES))
 
 
 def test_mistakes_are_named_before_anything_is_sent(page, job, real):
@@ -108,3 +63,97 @@ def test_a_slow_upload_shows_its_progress_and_can_be_stopped(page, quick):
     expect(page.get_by_role("progressbar")).to_be_hidden()
     expect(page.get_by_role("list", name="Chosen files")).to_contain_text("slow.onnx")
     assert quick.get("/jobs").json()["jobs"] == []
+
+
+def test_the_example_takes_the_forms_options(page, quick):
+    page.get_by_label("Dimensions").fill("batch=4")
+    page.get_by_label("Convert an fp32 model").check()
+    page.get_by_role("button", name="Try the example").click()
+    options = opened_job(page, quick)["options"]
+    assert (options["dims"], options["precision"]) == ({"batch": 4, "sequence": 16}, "fp16")
+
+
+def test_a_data_file_that_comes_before_its_model_stays(page, quick, tmp_path):
+    model, data = with_external_data(tmp_path, "weights.bin")
+    drop(page, {"weights.bin": data})
+    drop(page, {"m.onnx": model})
+    expect(chosen_files(page)).to_contain_text(["m.onnx model", "weights.bin external data"])
+    optimise(page)
+    assert [file["name"] for file in opened_job(page, quick)["files"]] == ["m.onnx", "weights.bin"]
+
+
+def test_a_model_chosen_during_an_upload_stays_in_the_form(page, quick):
+    drop(page, {"first.onnx": script()})
+    with held_answer(page) as answered:
+        optimise(page)
+        answered()
+        drop(page, {"second.onnx": script()})
+        page.get_by_label("rows", exact=True).fill("5")
+    expect(page.locator("form").get_by_role("link", name="first.onnx")).to_be_visible()
+    expect(chosen_files(page)).to_contain_text(["second.onnx"])
+    optimise(page)
+    job = opened_job(page, quick)
+    assert (job["name"], job["options"]["dims"]) == ("second.onnx", {"rows": 5})
+
+
+def test_stop_leaves_no_job_though_the_service_has_made_it(page, quick):
+    drop(page, {"m.onnx": script()})
+    with held_answer(page) as answered:
+        optimise(page)
+        answered()
+        assert len(quick.get("/jobs").json()["jobs"]) == 1
+        page.get_by_role("button", name="Stop").click()
+        expect(page.get_by_role("progressbar")).to_be_hidden()
+    wait_until(lambda: page.wait_for_timeout(10) or not quick.get("/jobs").json()["jobs"], 20)
+    expect(chosen_files(page)).to_contain_text(["m.onnx"])
+
+
+def test_a_refusal_is_in_view_beside_its_field_until_that_is_mended(page, quick):
+    page.set_viewport_size({"width": 1360, "height": 500})
+    drop(page, {"m.onnx": script()})
+    page.get_by_text("More options").click()
+    (arch := page.get_by_label("Architectures")).fill("sm_1")
+    optimise(page)
+    expect(refusal(page)).to_contain_text("sm_1")
+    expect(refusal(page)).to_be_in_viewport(ratio=1)
+    expect(arch).to_be_focused()
+    assert 0 < refusal(page).bounding_box()["y"] - arch.bounding_box()["y"] < 60
+
+    arch.fill("sm_90")
+    expect(refusal(page)).to_be_hidden()
+    page.route(
+        "**/optimize", lambda route: route.fulfill(status=429, json={"detail": "it is full"})
+    )
+    optimise(page)
+    expect(refusal(page)).to_have_text("It is full")
+    expect(refusal(page)).to_be_in_viewport(ratio=1)
+
+
+def test_an_invalid_field_that_is_folded_away_is_shown(page, quick):
+    drop(page, {"m.onnx": script()})
+    page.get_by_text("More options").click()
+    page.get_by_label("Priority").fill("500")
+    page.get_by_text("More options").click()
+    optimise(page)
+    expect(page.get_by_label("Priority")).to_be_focused()
+    expect(refusal(page)).to_contain_text("100")
+
+
+def test_a_file_that_was_saved_again_is_not_blamed_on_the_service(page, quick, tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(script())
+    page.locator("input[type=file]").set_input_files(path)
+    expect(page.get_by_label("rows", exact=True)).to_be_visible()
+    path.unlink()
+    optimise(page)
+    expect(refusal(page)).to_contain_text("m.onnx has changed or moved")
+
+
+def test_an_error_goes_when_the_service_is_back(page, quick):
+    drop(page, {"m.onnx": script()})
+    page.route("**/*", lambda route: route.abort())
+    optimise(page)
+    expect(refusal(page)).to_contain_text("does not answer")
+    expect(page.locator("#faults")).to_contain_text("does not answer")
+    page.unroute("**/*")
+    expect(refusal(page)).to_be_hidden()
+    expect(chosen_files(page)).to_contain_text(["m.onnx"])

@@ -8,6 +8,15 @@ export class Refusal extends Error {
     const silent = "The service does not answer. Check that it is running, and can be reached.";
     super(problem?.detail ?? (status ? `The service answered with status ${status}.` : silent));
     this.status = status;
+    this.field = problem?.field;
+    this.isPassing = [0, 401].includes(status) || status >= 500; // The request was not at fault.
+  }
+}
+
+// What the page refuses by itself, as the service would.
+export class Mistake extends Refusal {
+  constructor(detail, field) {
+    super(422, { detail, field });
   }
 }
 
@@ -32,10 +41,10 @@ export async function get(path) {
 }
 
 // Resolves to the job, or to null if `signal` stopped it. Only XMLHttpRequest reports progress.
-export function upload(body, onProgress, signal) {
+export function upload(path, body, onProgress, signal) {
   return new Promise((resolve, reject) => {
     const sending = new XMLHttpRequest();
-    sending.open("POST", "/optimize");
+    sending.open("POST", path);
     sending.responseType = "json";
     sending.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
     sending.onerror = () => reject(new Refusal(0));

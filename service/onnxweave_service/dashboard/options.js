@@ -20,6 +20,7 @@ export const OPTIONS = {
   dim: {
     kind: "text",
     title: "Dimensions",
+    hint: "by name",
     example: "batch_size=1 sequence_length=128,512",
     // A comma before a number does not end a dimension's sizes.
     separator: /;|,(?!\s*\d+\s*(?:[,;\s]|$))|(?<=\d)\s+(?![\s,=])(?=[^=]+=)(?<==[\d\s,]+)/,
@@ -35,7 +36,14 @@ export const OPTIONS = {
     tell: String,
   },
   static: flag("Freeze these sizes into the model", "sizes frozen"),
-  target: { kind: "text", title: "Target GPU", example: "H100", tell: (gpu) => `for ${gpu}` },
+  target: {
+    kind: "choice",
+    title: "Target GPU",
+    usual: "auto",
+    choices: `auto T4 A100 A10 Orin T239 L40S L4 H100 H200 B200 B300 Thor RTX-PRO-6000
+      GB10`.split(/\s+/),
+    tell: (gpu) => `for ${gpu}`,
+  },
   precision: { ...flag("Convert an fp32 model to fp16", "converted to fp16"), value: "fp16" },
   file_name: {
     kind: "text",
@@ -62,7 +70,7 @@ export const OPTIONS = {
     limits: { min: 0, step: "any" },
     tell: (seconds) => (Number(seconds) ? `tuning up to ${seconds} s` : "no tuning"),
   },
-  folder: flag("Return a zip's whole folder, ready to serve", "whole folder"),
+  folder: flag("Return the whole folder, ready to serve", "whole folder"),
   tf32: flag("Never round fp32 to TF32, even if the session does", "no TF32", true),
   preemptible: flag("Let long kernels give way to an urgent model", "preemptible"),
   gpu: flag("Wait for a worker with a GPU", "on a worker with a GPU"),

@@ -1,10 +1,31 @@
-// Exchanges a token for the service's cookie. The page itself keeps nothing.
+// Exchanges a token for the service's cookie, and ends that. The page does not keep the token.
+//
+// A session is the service's `{ required, signed_in }`, with a `mark` of the token: enough to tell
+// whether the next sign-in is the same user's, and far too little to learn the token from.
 
 import { get, request } from "./api.js";
 import { element } from "./dom.js";
 import { faultBox, showFault } from "./widgets.js";
 
-export function createSignIn(onSignedIn) {
+const MARK_KEY = "onnxweave.mark";
+const MARKS = 65_521;
+
+const markOf = (token) =>
+  String([...token].reduce((sum, letter) => (sum * 257 + letter.codePointAt(0)) % MARKS, 0));
+
+export async function currentSession() {
+  const session = await get("/session");
+  const hasToken = session.required && session.signed_in;
+  return { ...session, mark: hasToken ? localStorage.getItem(MARK_KEY) : null };
+}
+
+export async function signOut() {
+  await request("DELETE", "/session");
+  localStorage.removeItem(MARK_KEY);
+}
+
+// `reason` says why the last sign-in is over, if the user may not know.
+export function createSignIn(reason, onSignedIn) {
   const fault = faultBox();
   const token = element("input", {
     type: "password",
@@ -15,18 +36,27 @@ export function createSignIn(onSignedIn) {
   async function onsubmit(event) {
     event.preventDefault();
     try {
-      await request("POST", "/session", { token: token.value.trim() });
-      if ((await get("/session")).signed_in) return onSignedIn();
-      showFault(fault, "The token is right, but the browser did not keep the cookie. Allow it.");
+      const given = token.value.trim();
+      await request("POST", "/session", { token: given });
+      const session = await get("/session");
+      if (!session.signed_in) {
+        return showFault(
+          fault,
+          "The token is right, but the browser did not keep the cookie. Allow it.",
+        );
+      }
+      localStorage.setItem(MARK_KEY, markOf(given));
+      onSignedIn({ ...session, mark: markOf(given) });
     } catch (refusal) {
-      showFault(fault, refusal.message);
+      showFault(fault, refusal);
       token.select();
     }
   }
   const node = element(
     "form",
-    { class: "card sign-in", onsubmit },
+    { class: "card sign-in", onsubmit, oninput: () => showFault(fault, "") },
     element("h1", {}, "Sign in"),
+    reason && element("p", { class: "fault warn", role: "status" }, reason),
     element(
       "p",
       { class: "quiet" },

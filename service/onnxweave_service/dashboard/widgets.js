@@ -18,6 +18,14 @@ export const empty = (text) => element("p", { class: "empty" }, text);
 export const button = (label, onclick, attributes = {}) =>
   element("button", { type: "button", onclick, ...attributes }, label);
 
+export const tick = (label, attributes) =>
+  element(
+    "label",
+    { class: "inline" },
+    element("input", { type: "checkbox", ...attributes }),
+    label,
+  );
+
 // The class that colours a fused group's member, in the graph and in its PTX alike.
 export const memberClass = (index) => (index < 0 ? "glue" : `member-${index % MEMBER_COLOURS}`);
 
@@ -28,9 +36,17 @@ export function card(title, note, ...children) {
 
 export const faultBox = () => element("p", { class: "fault", role: "alert", hidden: true });
 
-export function showFault(box, message) {
+// `reason` is a text or a `Refusal`. An empty text clears the box.
+export function showFault(box, reason) {
+  const message = reason.message ?? reason;
   box.hidden = !message;
+  box.classList.toggle("passing", reason.isPassing === true);
   show(box, message, () => sentence(message));
+}
+
+// For when the service is back, or the user is signed in again.
+export function clearPassingFaults() {
+  for (const box of document.querySelectorAll(".fault.passing")) showFault(box, "");
 }
 
 export function facts(pairs) {

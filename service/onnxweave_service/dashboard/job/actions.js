@@ -1,4 +1,4 @@
-// Cancelling and deleting a job.
+// Cancelling a job, running it again, and deleting it.
 
 import { request } from "../api.js";
 import { element } from "../dom.js";
@@ -6,14 +6,23 @@ import { button, name } from "../widgets.js";
 
 export const isLive = ({ status }) => status === "queued" || status === "running";
 
-// `onDone(what)` gets "cancel" or "delete"; `onFault` gets the reason for a refusal.
+let refused = null; // The latest job whose button failed, as it was then.
+
+// `onDone(what)` gets "cancel" or "delete". `onFault` gets a refusal, and "" once that is stale.
 export function jobButtons(job, { onDone, onFault, size }) {
+  if (refused?.id === job.id && refused.status !== job.status) {
+    refused = null;
+    onFault("");
+  }
   const control = (what, label, action) => {
     const onclick = async () => {
+      onFault("");
       try {
         if (await action()) onDone(what);
       } catch (refusal) {
-        onFault(refusal.message);
+        if (refusal.status === 404) return onDone(what); // It has been deleted meanwhile.
+        refused = job;
+        onFault(refusal);
       }
     };
     return button(label, onclick, {
@@ -22,8 +31,11 @@ export function jobButtons(job, { onDone, onFault, size }) {
       "aria-label": `${label} ${job.name}`,
     });
   };
+  const again = () => void (location.hash = `#/again/${job.id}`);
   return [
-    isLive(job) && control("cancel", "Cancel", () => request("POST", job.links.cancel)),
+    isLive(job)
+      ? control("cancel", "Cancel", () => request("POST", job.links.cancel))
+      : control("again", "Run again", again),
     control(
       "delete",
       "Delete",

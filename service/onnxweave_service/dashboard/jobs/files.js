@@ -1,87 +1,168 @@
-// The files of an upload, picked or dropped. Each one's name decides which field it goes in.
+// The form's files: those chosen, and the lists that show what becomes of each.
 
+import { Mistake } from "../api.js";
 import { element, fill } from "../dom.js";
-import { bytes } from "../format.js";
-import { button, name, quiet } from "../widgets.js";
+import { bytes, counted, number } from "../format.js";
+import { button, name, quiet, tick } from "../widgets.js";
+import { isSamples, isStored, withAdded } from "./choice.js";
+import { createPicker } from "./picking.js";
+import { survey } from "./survey.js";
 
 const ROLES = { model: "model", data: "external data", inputs: "sample inputs" };
+const MOST_ROWS = 200;
+const MOST_NAMED = 3;
 
-const isModel = (file) => /\.(onnx|zip)$/i.test(file.name);
-const isInputs = (file) => /\.npz$/i.test(file.name);
-const isData = (file) => /[._]data(_\d+)?$/i.test(file.name);
+const INVITATIONS = {
+  first: [
+    "Drop a model or its folder here",
+    "An .onnx file with its external data, a folder, or a zip. An .npz gives sample inputs.",
+  ],
+  more: ["", "Drop more files, or another model."],
+  stored: ["", "These need no upload. An .npz gives new sample inputs."],
+};
 
-// With no .onnx or .zip, another file is sent as the model, and the service says what it is.
-function fields(files) {
-  const model = files.find(isModel) ?? files.find((file) => !isInputs(file) && !isData(file));
-  return files.map((file) => [file === model ? "model" : isInputs(file) ? "inputs" : "data", file]);
-}
+export const totalSize = (entries) => entries.reduce((sum, { size }) => sum + size, 0);
 
-// `onChange(fault)` is told of each choice, and why it was refused if it was.
-export function createFiles(onChange) {
-  let files = [];
+// `onSurvey(found)` is told what each choice amounts to, and `onMistake` why one was refused.
+export function createFiles({ onSurvey, onMistake }) {
+  let [entries, ticks, job, latest] = [[], new Map(), null, null];
+  const picker = createPicker((picked) => picked.then(add).catch(refuse));
   const list = element("ul", { class: "files", "aria-label": "Chosen files" });
-  const input = element("input", { type: "file", multiple: true, class: "unseen", onchange: pick });
-  const zone = element(
-    "label",
-    { class: "drop" },
-    input,
-    element("strong", {}, "Drop a model here, or choose files"),
-    quiet(
-      "An .onnx file with its external data, or a zip of its folder. An .npz gives sample inputs.",
-    ),
+  const graphs = element("ul", { class: "files" });
+  const choice = element("fieldset", {}, element("legend", {}, "Graphs to optimise"), graphs);
+  const others = element("ul", { class: "files", "aria-label": "Other files" });
+  const left = element("summary", {});
+  const rest = element("details", { class: "quiet left-out" }, left, others);
+  const note = element("p", { class: "quiet", role: "status" });
+  const node = element(
+    "div",
+    { "data-field": "model data inputs" },
+    picker.node,
+    list,
+    choice,
+    rest,
+    note,
   );
 
-  function set(chosen) {
-    files = chosen;
-    const remove = (file) => {
-      set(files.filter((other) => other !== file));
-      input.focus();
-    };
-    const row = ([field, file]) =>
-      element(
-        "li",
-        {},
-        element("span", {}, name(file.name), " ", quiet(`${ROLES[field]}, ${bytes(file.size)}`)),
-        button("×", () => remove(file), { class: "small", "aria-label": `Remove ${file.name}` }),
-      );
-    fill(list, fields(files).map(row));
+  function refuse(error) {
+    if (!(error instanceof Mistake)) throw error;
+    onMistake(error);
   }
 
   function add(added) {
-    const models = added.filter(isModel);
-    if (models.length > 1) {
-      return onChange(`Send one model at a time: ${models[0].name} or ${models[1].name}.`);
+    const next = withAdded(entries, added);
+    if (!added.every(isSamples)) ticks = new Map();
+    return set(next);
+  }
+
+  // The list is drawn from the latest survey alone, and so is what is sent.
+  function set(chosen) {
+    entries = chosen;
+    note.textContent = entries.length ? "Reading the model…" : "";
+    const mine = survey(entries, ticks, job).then((found) => {
+      if (mine !== latest) return latest;
+      draw(found);
+      onSurvey(found);
+      return { ...found, entries };
+    });
+    return (latest = mine);
+  }
+
+  function draw({ parts, graphs: offered, folder, missing }) {
+    const stage = entries.some(isStored) ? "stored" : entries.length ? "more" : "first";
+    picker.invite(...INVITATIONS[stage]);
+    fill(list, rows(parts, folder));
+    choice.hidden = !offered.length;
+    fill(graphs, tickRows("graph", offered));
+    rest.hidden = !folder;
+    fill(left, folder && leftOut(folder));
+    fill(others, folder && tickRows("other", folder.others));
+    fill(
+      note,
+      missing.length > 0 &&
+        element("span", { class: "warn" }, "The model also needs ", some(missing), "."),
+    );
+  }
+
+  // A folder, and a stored model, stay or go as a whole.
+  function rows(parts, folder) {
+    const own = parts.filter(({ field }) => field !== "inputs");
+    const single = (part) =>
+      row(
+        part.name,
+        `${ROLES[part.field]}, ${bytes(part.size)}`,
+        (entry) => entry.name === part.name,
+      );
+    const whole = (title, kind) =>
+      row(
+        title,
+        `${kind}, ${counted(own.length, "file")}, ${bytes(totalSize(own))}`,
+        (entry) => !isSamples(entry),
+      );
+    const samples = parts.filter(({ field }) => field === "inputs").map(single);
+    if (folder) return [whole(folder.name || "Dropped files", "folder"), samples];
+    if (entries.some((entry) => isStored(entry) && !isSamples(entry))) {
+      return [whole(job.name, "stored"), samples];
     }
-    const replaces = ([field, old]) =>
-      added.some((file) => file.name === old.name) ||
-      (field === "model" && models.length > 0) ||
-      (field === "inputs" && added.some(isInputs));
-    set([
-      ...fields(files)
-        .filter((entry) => !replaces(entry))
-        .map(([, file]) => file),
-      ...added,
-    ]);
-    onChange("");
+    return [own.map(single), samples];
   }
 
-  function pick() {
-    add([...input.files]);
-    input.value = "";
+  function row(title, about, isMeant) {
+    const remove = () => {
+      set(entries.filter((entry) => !isMeant(entry)));
+      picker.focus();
+    };
+    return element(
+      "li",
+      {},
+      element("span", {}, name(title), " ", quiet(about)),
+      button("×", remove, { class: "small", "aria-label": `Remove ${title}` }),
+    );
   }
 
-  // The whole window takes a drop: a near miss would otherwise leave the page for the file.
-  function ondrag(event) {
-    if (!zone.isConnected || !event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    zone.classList.toggle("over", event.type === "dragover");
-    if (event.type !== "drop") return;
-    const isFolder = (item) => item.webkitGetAsEntry()?.isDirectory;
-    if ([...event.dataTransfer.items].some(isFolder))
-      onChange("Zip the folder, or drop the files in it.");
-    else add([...event.dataTransfer.files]);
+  function tickRows(kind, files) {
+    const ordered =
+      kind === "graph" ? files : files.toSorted((one, other) => other.size - one.size);
+    const tickRow = (file, index) => {
+      const onchange = ({ target }) => {
+        ticks.set(file.name, target.checked);
+        set(entries);
+      };
+      const attributes = { id: `${kind}-${index}`, checked: file.isTicked, onchange };
+      return element("li", {}, tick(name(file.name), attributes), quiet(bytes(file.size)));
+    };
+    const unlisted = files.length - MOST_ROWS;
+    return [
+      ordered.slice(0, MOST_ROWS).map(tickRow),
+      unlisted > 0 && element("li", {}, quiet(`and ${number(unlisted)} more`)),
+    ];
   }
-  for (const type of ["dragover", "dragleave", "drop"]) addEventListener(type, ondrag);
 
-  return { node: [zone, list], fields: () => fields(files), clear: () => set([]) };
+  set([]);
+  return {
+    node,
+    add,
+    surveyed: () => latest,
+    isEmpty: () => !entries.length,
+    // What was chosen since `sent` stays.
+    forget: (sent) => set(entries.filter((entry) => !sent.includes(entry))),
+    useStored(stored) {
+      job = stored;
+      return set(job.can_rerun ? job.files : []);
+    },
+  };
 }
+
+function leftOut({ others, hidden }) {
+  const heavy = others
+    .filter(({ isTicked }) => !isTicked)
+    .sort((one, other) => other.size - one.size);
+  const names = [...heavy.map((file) => file.name), ...hidden];
+  if (!names.length) return `${counted(others.length, "other file")}, none left out`;
+  return ["Left out: ", some(names), heavy.length > 0 && ` (${bytes(totalSize(heavy))})`];
+}
+
+const some = (names) => [
+  names.slice(0, MOST_NAMED).map((each, index) => [index > 0 && ", ", name(each)]),
+  names.length > MOST_NAMED && ` and ${number(names.length - MOST_NAMED)} more`,
+];
