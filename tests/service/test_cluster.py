@@ -12,6 +12,7 @@ from tests.service.helpers import (
     failing_checks,
     job_files,
     metric,
+    npz,
     problem_detail,
     running_service,
     script,
@@ -106,7 +107,6 @@ def test_the_sweep_takes_only_old_files_of_ours_that_no_job_needs(
 ):
     done = wait_for_job(service, submit(service, script()))["id"]
     waiting = submit(service, script(), gpu="true")
-    wait_until(lambda: f"uploads/{done}.0" not in keys(cluster, variables))
     objects = cluster.objects(variables["ONNXWEAVE_STORAGE_URL"].rpartition("/")[2])
     orphans = {f"uploads/{32 * 'f'}.0", f"results/{done}/{32 * 'f'}.model"}
     for key in (*orphans, "uploads/notes.txt"):
@@ -123,3 +123,15 @@ def test_the_sweep_takes_only_old_files_of_ours_that_no_job_needs(
         objects.delete("stores/another")
         asyncio.run(housekeeping.sweep(opened, min_age=-60))
     assert before - keys(cluster, variables) == orphans
+
+
+def test_the_door_reads_samples_from_s3_and_sees_that_an_upload_is_lost(cluster, tmp_path):
+    variables = cluster.namespace()
+    with running_service(tmp_path, ONNXWEAVE_WORKER="false", **variables) as client:
+        job_id = submit(client, script())
+        path, upload = f"/jobs/{job_id}/rerun", f"uploads/{job_id}.0"
+        refusal = client.post(path, files={"inputs": ("s.npz", npz(z=[1]))})
+        assert "no input named 'z'" in problem_detail(refusal, 422)
+        assert keys(cluster, variables) == {upload}
+        cluster.objects(variables["ONNXWEAVE_STORAGE_URL"].rpartition("/")[2]).delete(upload)
+        assert "upload the model again" in problem_detail(client.post(path), 409)

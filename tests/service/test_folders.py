@@ -207,7 +207,7 @@ def test_a_zip_is_a_folder_if_it_has_several_graphs_or_that_is_asked(client, tmp
     [
         ("a/model.onnx_data", "", "'model.onnx_data', which is missing"),
         ("", "file_name=c.onnx", "the upload has no graph named 'c.onnx'"),
-        ("config.json", "", "send one at a time, or with folder=true"),
+        ("config.json", "", "send one at a time, or with `folder=true`"),
     ],
 )
 def test_a_wrong_folder_of_several_graphs_is_refused(standin, tmp_path, gone, query, cause):

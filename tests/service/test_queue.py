@@ -4,10 +4,13 @@ import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 import onnxweave
 from tests.service.helpers import (
     failing_checks,
     job_files,
+    npz,
     problem_detail,
     script,
     starts,
@@ -62,27 +65,29 @@ def test_requests_with_one_key_make_one_job(standin, tmp_path):
 
 
 def test_a_repeat_reuses_the_result_which_outlives_the_first_job(standin, tmp_path):
-    model, options = script(log=tmp_path / "log"), {"dim": ["a=1", "b=2"]}
+    model, options = script(log=tmp_path / "log"), {"shape": ["x=1x2048", "y=1x2048"]}
     hold_the_worker(standin, tmp_path)
     first, queued_twin = (submit(standin, model, **options) for _ in range(2))
     (tmp_path / "go").touch()
     assert wait_for_job(standin, queued_twin)["reused_from"] == first
 
-    again = standin.post("/optimize?dim=b=2&dim=a=1", files={"model": ("new.onnx", model)}).json()
+    again = standin.post(
+        "/optimize?shape=y=1x2048&shape=x=1x2048", files={"model": ("new.onnx", model)}
+    ).json()
     assert (again["status"], again["result"]["filename"]) == ("succeeded", "new.fused.onnx")
     assert len(starts(tmp_path / "log")) == 1
     for job_id in (first, queued_twin):
         standin.delete(f"/jobs/{job_id}").raise_for_status()
     assert standin.get(again["links"]["model"]).content == model
 
-    for different in ({"dim": "a=2"}, options | {"reuse": "no"}):
+    for different in ({"shape": "x=1x2048"}, options | {"reuse": "no"}):
         assert wait_for_job(standin, submit(standin, model, **different))["reused_from"] is None
     assert len(starts(tmp_path / "log")) == 3
 
 
 def test_other_data_is_no_repeat_and_a_failure_is_not_reused(standin):
     model = script()
-    for data in (b"1", b"2"):
+    for data in (npz(x=np.full((1, 2048), value)) for value in (1, 2)):
         job = standin.post("/optimize", files={"model": ("m.onnx", model), "inputs": ("x", data)})
         assert wait_for_job(standin, job.json()["id"])["reused_from"] is None
     model = script(fail="wrong")
@@ -90,9 +95,11 @@ def test_other_data_is_no_repeat_and_a_failure_is_not_reused(standin):
 
 
 def test_options_reach_the_optimizer_and_the_services_own_do_not(standin):
-    job_id = submit(standin, script(), shape=["x=1,128", "y=1x128"], strategy=" Weave", priority=3)
+    job_id = submit(
+        standin, script(), shape=["x=1,2048", "y=1x2048"], strategy=" Weave", priority=3
+    )
     options = standin.get(wait_for_job(standin, job_id)["links"]["report"]).json()["options"]
-    assert (options["shapes"], options["strategy"]) == ({"x": [1, 128], "y": [1, 128]}, "weave")
+    assert (options["shapes"], options["strategy"]) == ({"x": [1, 2048], "y": [1, 2048]}, "weave")
     assert not {"priority", "gpu", "reuse"} & set(options)
 
 

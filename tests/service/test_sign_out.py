@@ -177,6 +177,18 @@ def test_an_upload_is_refused_and_leaves_neither_job_nor_file(replicas, folder, 
     assert here.get("/jobs").json() == jobs
 
 
+def test_a_job_does_not_run_again_for_a_sign_in_that_ends_meanwhile(replicas):
+    here, there = replicas
+    cookie, path = sign_in(here), f"/jobs/{submit(here, script(), gpu='true')}/rerun"
+    assert ask(there, "POST", path, cookie, data={"gpu": "true"}).status_code == 202
+    jobs = here.get("/jobs").json()
+    with begun(there, "POST", path, cookie, 1) as connection:
+        sign_out(here, cookie)
+        response = connection.getresponse()
+        assert (response.status, json.load(response)["detail"]) == (401, ENDED)
+    assert here.get("/jobs").json() == jobs
+
+
 @pytest.mark.cluster
 def test_a_sign_in_outlasts_an_outage_and_a_restart_and_its_end_does_too(cluster, tmp_path):
     variables = cluster.namespace() | {"ONNXWEAVE_TOKENS": TOKEN, "ONNXWEAVE_WORKER": "false"}

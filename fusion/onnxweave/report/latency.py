@@ -138,5 +138,5 @@ def _advice(result: Result, steps: Sequence[Step], call: Call | None, bound: str
         and facts.matrix.has_mma
         and not facts.matrix.tf32
     ):
-        return "--tf32, the default, lets it use the tensor cores, as ORT's products do"
+        return f"{option('tf32')}, the default, lets it use the tensor cores, as ORT's products do"
     return ""

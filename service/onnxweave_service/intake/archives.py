@@ -138,7 +138,8 @@ def _only_model(names: list[PurePosixPath], archive: str) -> PurePosixPath:
         some = ", ".join(repr(str(model)) for model in models[:5])
         raise InvalidInput(
             f"{archive} holds {len(models)} models ({some}): send one at a time, or with"
-            " `folder=true` if they belong together"
+            " `folder=true` if they belong together",
+            field="folder",
         )
     return models[0]
 
