@@ -18,7 +18,7 @@ QUICK := $(addprefix tests/, ptx cost emulator forecast/test_calls.py forecast/t
 	weaver/test_hazards.py weaver/test_schedule.py weaver/test_uniformity.py service/test_store.py \
 	service/test_refusals.py tuning/test_database.py)
 
-.PHONY: demo serve quick test lint install
+.PHONY: demo serve quick test lint docs install
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m onnxweave_service.demo models/example.onnx
@@ -39,6 +39,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/cmake -S . -B build/lint -DCMAKE_BUILD_TYPE=Release -DONNXWEAVE_WERROR=ON --log-level=WARNING
 	$(BIN)/cmake --build build/lint
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.docs.generate
 
 install: $(VENV)/.installed
 

@@ -10,9 +10,9 @@ import onnx
 import pytest
 
 from benchmarks.launch_count.standins import environment
-from tests.guides.helpers import TOOLS, Machine, blocks
+from tests.guides.helpers import TOOLS, Machine, assert_quotes, blocks, steps, without_gpu
 
-pytestmark = pytest.mark.frameworks
+pytestmark = [pytest.mark.frameworks, without_gpu]
 
 ON_CPU = {"CUDAExecutionProvider": "CPUExecutionProvider"}
 UNFUSED = {"onnxweave.session_options()": "None"}
@@ -50,8 +50,8 @@ def minilm(tmp_path_factory):
 
 def test_sentence_transformers_gives_the_originals_embeddings(minilm):
     def embeddings(changes, **how):
-        (code,) = blocks("sentence-transformers.md", "python", ON_CPU | changes)
-        return minilm.python(code, "embeddings", **how)
+        _, code, quoted = steps("sentence-transformers.md", ON_CPU | changes)[-1]
+        return minilm.python(code, "embeddings", quoted=quoted, **how)
 
     expected = embeddings(UNFUSED | {'"minilm"': '"old"'})
     similarity = expected @ expected[0]
@@ -75,12 +75,14 @@ def test_the_cpp_program_gives_the_originals_state(minilm):
     def write(changes):
         (minilm.folder / "embed.cpp").write_text(*blocks("cpp.md", "cpp", changes))
 
+    quietly = f"{build.rstrip()} 2>log"
     write({})  # As it is, on the real CUDA provider, whose stand-ins compute nothing.
-    assert len(minilm.shell(build, ORT=str(ort), **environment()).split()) == 8
+    assert len(minilm.shell(quietly, ORT=str(ort), **environment()).split()) == 8
 
     on_cpu = {"options.AppendExecutionProvider_CUDA": "//"}
     write(on_cpu | {"minilm/onnx": "old/onnx", "options.RegisterCustomOps": "//"})
-    expected = np.array(minilm.shell(build, ORT=str(ort)).split(), float)
+    expected = np.array(minilm.shell(quietly, ORT=str(ort)).split(), float)
+    assert_quotes(steps("cpp.md")[-1][2], " ".join(map(str, expected)))
     write(on_cpu)  # The emulator lives in a Python process, so the program is loaded into one.
     minilm.shell(build.splitlines()[0] + ".so -shared -fPIC", ORT=str(ort))
     found = minilm.python(CALL_MAIN, "numpy.loadtxt('out')", with_gpu=True)
@@ -125,15 +127,14 @@ def test_optimum_generates_with_a_fused_encoder_and_decoder(tmp_path):
     )
 
 
-def test_genai_generates_the_originals_tokens(tmp_path):
+def test_a_language_model_generates_the_originals_tokens(tmp_path):
     machine = Machine("genai", tmp_path)
-    small = {"hf_token=false": "hf_token=false num_hidden_layers=2"}
-    machine.shell(*blocks("onnxruntime-genai.md", "sh", small))
+    on_cpu = {'set_provider_option("cuda", "enable_cuda_graph", "1")': "clear_providers()"}
+    machine.follow(steps("language-model.md", on_cpu))
     machine.spoil("smollm2-fused")
 
     def tokens(changes, **how):
-        on_cpu = {'set_provider_option("cuda", "enable_cuda_graph", "1")': "clear_providers()"}
-        (code,) = blocks("onnxruntime-genai.md", "python", on_cpu | changes)
+        (code,) = blocks("language-model.md", "python", on_cpu | changes)
         return machine.python(code, "tokens", **how).tolist()
 
     expected = tokens({'"smollm2-fused"': '"smollm2"'})
