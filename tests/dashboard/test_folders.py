@@ -166,3 +166,15 @@ def test_the_page_ticks_the_graphs_that_the_optimizer_would_take(page, real):
     for names in folders:
         taken = layout.choose([*map(PurePosixPath, names)], (), "top")
         assert page.evaluate(ticked, names) == sorted(map(str, taken))
+
+
+@pytest.mark.parametrize("graph", ["m.onnx", "onnx/m.onnx"])
+def test_hidden_folders_stay_behind_when_a_folders_contents_are_dropped(
+    page, quick, tmp_path, graph
+):
+    files = {graph: pair_bytes(), ".git/config": b"a secret", "extra/config.json": b"{}"}
+    drop_paths(page, *write(tmp_path / "all", files).iterdir())
+    expect(chosen_files(page).first).to_be_visible()
+    optimise(page)
+    names = [file["name"].removeprefix("model/") for file in opened_job(page, quick)["files"]]
+    assert names == [graph, "extra/config.json"]

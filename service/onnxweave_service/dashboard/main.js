@@ -16,24 +16,21 @@ import { clearPassingFaults, showFault } from "./widgets.js";
 const REFRESH_MILLISECONDS = 1000;
 const HEALTH_MILLISECONDS = 2500;
 const SIGNED_OUT = { required: true, signed_in: false };
-const ENDED =
-  "Your sign-in has ended: it expired, or was ended elsewhere, or its token was withdrawn." +
-  " With the same token, the form is as you left it.";
 
 // Tabs share the cookie, and a hidden one asks the service nothing.
 const otherTabs = new BroadcastChannel("session");
 
 let session = null; // Until the service has said.
 let page = null;
-// The `fresh` form outlasts a visit to another page, with its upload. It and the form to run `again`
-// outlast a sign-in that ends. `mark` says whose they are.
+// The `fresh` form outlasts a visit to another page, with its upload. It and the form to run
+// `again` outlast a sign-in that ends. `mark` says whose they are.
 let forms = {};
 let health = { value: null, at: -Infinity };
 let isFailing = false;
 let turn = 0;
 
 function pageFor(fragment) {
-  if (!session.signed_in) return createSignIn(session.reason, enterEverywhere);
+  if (!session.signed_in) return createSignIn(session, enterEverywhere);
   if (fragment === "#/health") return createHealthPage();
   const [, route, id] = fragment.match(/^#(?:\/(jobs|again)\/)?([\w-]+)(?:\?|$)/) ?? [];
   if (route !== "again") return id ? createJobPage(id) : (forms.fresh ??= createJobsPage());
@@ -59,7 +56,7 @@ function open() {
 
 // Nothing of one token stays on the page, or goes on, into another's sign-in or past a sign-out.
 function enter(next) {
-  if (next.reason !== ENDED && !(next.mark && next.mark === forms.mark)) {
+  if (!next.mark || next.mark !== forms.mark) {
     for (const form of [forms.fresh, forms.again]) form?.stopUpload();
     forms = { mark: next.mark };
   }
@@ -72,7 +69,7 @@ function enter(next) {
 }
 
 function enterEverywhere(next) {
-  otherTabs.postMessage({ ...next, reason: "You signed out in another tab." });
+  otherTabs.postMessage({ ...next, cause: "other tab" });
   enter(next);
 }
 
@@ -97,7 +94,7 @@ async function poll() {
       refusal = error;
     }
     if (mine !== turn) return;
-    if (refusal?.status === 401) return enter({ ...SIGNED_OUT, reason: ENDED });
+    if (refusal?.status === 401) return enter({ ...SIGNED_OUT, cause: "ended", mark: forms.mark });
     if (isFailing && !refusal) clearPassingFaults();
     isFailing = Boolean(refusal);
     showBanner(health.value, refusal);

@@ -10,6 +10,12 @@ import { faultBox, showFault } from "./widgets.js";
 const MARK_KEY = "onnxweave.mark";
 const MARKS = 65_521;
 
+const CAUSES = {
+  ended: "Your sign-in has ended: it expired, or was ended elsewhere, or its token was withdrawn.",
+  "other tab": "You signed out in another tab.",
+};
+const KEPT = " With the same token, the form is as you left it.";
+
 const markOf = (token) =>
   String([...token].reduce((sum, letter) => (sum * 257 + letter.codePointAt(0)) % MARKS, 0));
 
@@ -24,8 +30,8 @@ export async function signOut() {
   localStorage.removeItem(MARK_KEY);
 }
 
-// `reason` says why the last sign-in is over, if the user may not know.
-export function createSignIn(reason, onSignedIn) {
+// `cause` is why the last sign-in is over, if the user may not know. A `mark` keeps its form.
+export function createSignIn({ cause, mark }, onSignedIn) {
   const fault = faultBox();
   const token = element("input", {
     type: "password",
@@ -56,7 +62,7 @@ export function createSignIn(reason, onSignedIn) {
     "form",
     { class: "card sign-in", onsubmit, oninput: () => showFault(fault, "") },
     element("h1", {}, "Sign in"),
-    reason && element("p", { class: "fault warn", role: "status" }, reason),
+    cause && element("p", { class: "fault warn", role: "status" }, CAUSES[cause], mark && KEPT),
     element(
       "p",
       { class: "quiet" },

@@ -13,10 +13,13 @@ export const isSamples = (entry) =>
 export const isLooseModel = (entry) => isLoose(entry) && /\.(onnx|zip)$/i.test(entry.name);
 
 // The hidden file or folder in its path, such as .git, or what macOS keeps a folder's icon in.
-export const hiddenPart = ({ name }) => name.match(/\/(\.[^/]*|Icon\r$)/)?.[1];
+export const hiddenPart = ({ name }) => name.match(/(?:^|\/)(\.[^/]*|Icon\r$)/)?.[1];
+
+// What was chosen may itself be hidden.
+const belowTop = ({ name }) => ({ name: name.slice(name.indexOf("/") + 1) });
 
 const hasModel = (entries) =>
-  entries.some((entry) => isLooseModel(entry) || (isGraph(entry) && !hiddenPart(entry)));
+  entries.some((entry) => isLooseModel(entry) || (isGraph(entry) && !hiddenPart(belowTop(entry))));
 
 // A folder beside a loose model only holds that model's data.
 export const isFolder = (entries) => hasModel(entries) && !entries.some(isLooseModel);

@@ -17,7 +17,7 @@ const INVITATIONS = {
     "Drop a model or its folder here",
     "An .onnx file with its external data, a folder, or a zip. An .npz gives sample inputs.",
   ],
-  more: ["", "Drop more files, or another model."],
+  more: ["", "Add an .npz of sample inputs, or change the model."],
   stored: ["", "These need no upload. An .npz gives new sample inputs."],
 };
 
@@ -76,7 +76,7 @@ export function createFiles({ onSurvey, onMistake }) {
     fill(graphs, tickRows("graph", offered));
     rest.hidden = !folder;
     fill(left, folder && leftOut(folder));
-    fill(others, folder && tickRows("other", folder.others));
+    fill(others, folder && [tickRows("other", folder.others), hiddenRow(folder)]);
     fill(
       note,
       missing.length > 0 &&
@@ -152,6 +152,10 @@ export function createFiles({ onSurvey, onMistake }) {
     },
   };
 }
+
+const hiddenRow = ({ hidden }) =>
+  hidden.length > 0 &&
+  element("li", {}, element("span", {}, "Hidden, and never sent: ", some(hidden)));
 
 function leftOut({ others, hidden }) {
   const heavy = others

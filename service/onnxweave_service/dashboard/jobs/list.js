@@ -85,7 +85,7 @@ export function createList() {
     ]);
   }
 
-  const node = card("Jobs", null, fault, table, footer);
+  const node = card("Jobs", null, table, fault, footer);
   node.firstChild.append(held, filter);
   return { node, refresh };
 }
@@ -101,11 +101,11 @@ function update(row, job, handlers) {
   const [model, status, result, submitted, ran, actions] = row.cells;
   const seconds =
     job.started_at && job.finished_at && secondsBetween(job.started_at, job.finished_at);
-  // Each cell has one line, so that a job that ends does not push the rows below it.
-  const line = (text, ...content) => element("div", { class: "brief", title: text }, content);
+  // Each cell is cut to the row's height, so that a job that ends does not push the rows below it.
+  const brief = (text, ...content) => element("div", { class: "brief", title: text }, content);
   const outcome = job.result?.summary ?? job.error?.detail;
   show(model, job.name, () =>
-    line(
+    brief(
       job.name,
       element("a", { id: `open-${job.id}`, href: `#/jobs/${job.id}` }, name(job.name)),
     ),
@@ -113,7 +113,7 @@ function update(row, job, handlers) {
   show(status, job.status, () => badge(job.status));
   const stage = job.status === "running" && `${job.stage ?? ""} ${Math.floor(100 * job.progress)}%`;
   show(result, [outcome, stage], () =>
-    line(outcome, job.result ? outcome : quiet(stage || sentence(outcome ?? ""))),
+    brief(outcome, job.result ? outcome : quiet(stage || sentence(outcome ?? ""))),
   );
   show(submitted, job.created_at, () => moment(job.created_at));
   show(ran, seconds, () => (job.reused_from ? "reused" : seconds !== null && duration(seconds)));

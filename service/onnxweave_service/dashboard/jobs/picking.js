@@ -73,7 +73,8 @@ async function dropped(transfer) {
     const unreadable = () => new Mistake(`The browser cannot read ${name}.`, "model");
     const ask = (call) =>
       new Promise((resolve, reject) => call(resolve, () => reject(unreadable())));
-    if (item.name.startsWith(".") && name.includes("/")) return entries.push({ name, size: 0 });
+    const isAlone = items.length === 1 && !name.includes("/");
+    if (item.name.startsWith(".") && !isAlone) return entries.push({ name: `${name}/` });
     if (item.isFile) return entries.push(entryOf(await ask(item.file.bind(item)), name));
     const reader = item.createReader();
     for (let batch; (batch = await ask(reader.readEntries.bind(reader))).length;) {

@@ -36,14 +36,20 @@ export function createSettings() {
     read: () => read([sizes, ...shown, ...folded]),
     fill(fields) {
       for (const part of [sizes, ...shown, ...folded]) part.fill(fields);
-      more.open &&= fields.length > 0;
+      more.open = false;
       summarise();
     },
-    // Where graphs are ticked, they are not typed too.
-    follow({ inputs, graphs }) {
+    // What the files decide is not asked for as well.
+    follow({ inputs, graphs, folder }) {
       sizes.offer(inputs);
-      controls.file_name.node.hidden = graphs.length > 0;
-      if (graphs.length) controls.file_name.fill([]);
+      const decided = {
+        file_name: graphs.length > 0,
+        folder: graphs.length > 0 || Boolean(folder),
+      };
+      for (const [option, isDecided] of Object.entries(decided)) {
+        controls[option].node.hidden = isDecided;
+        if (isDecided) controls[option].fill([]);
+      }
       summarise();
     },
   };

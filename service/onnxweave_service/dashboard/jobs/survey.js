@@ -35,7 +35,7 @@ const inField = (field) => (entry) => ({ ...entry, field });
 
 // With no .onnx or .zip, another file is sent as the model, and the service says what it is.
 async function surveyLoose(entries, ticks) {
-  const shown = entries.filter((entry) => !hiddenPart(entry));
+  const shown = entries.filter((entry) => !(folderOf(entry.name) && hiddenPart(entry)));
   const model = shown.find(isLooseModel) ?? shown.find(({ name }) => !DATA.test(name));
   const data = shown.filter((entry) => entry !== model).map(inField("data"));
   if (!model) return { parts: data, mistake: new Mistake("Choose a model first.", "model") };
@@ -51,15 +51,14 @@ async function surveyLoose(entries, ticks) {
 async function surveyZip(zip, ticks) {
   const listed = await once(zip, listZip);
   const files = (listed ?? []).filter(({ name }) => !MACOS_LITTER.test(name));
-  const shown = within(sharedFolder(files), files).filter(({ name }) => !/(^|\/)\./.test(name));
+  const shown = within(sharedFolder(files), files).filter((entry) => !hiddenPart(entry));
   return chooseGraphs(await readLayout(shown), ticks);
 }
 
 async function surveyFolder(entries, ticks) {
   const [name] = sharedFolder(entries).split("/"); // Empty if its contents were dropped.
   const all = within(name && `${name}/`, entries);
-  const hidden = (entry) => hiddenPart({ name: `/${entry.name}` });
-  const files = all.filter((entry) => !hidden(entry));
+  const files = all.filter((entry) => !hiddenPart(entry));
   const layout = await readLayout(files);
   const { taken, ...choice } = await chooseGraphs(layout, ticks);
 
@@ -82,7 +81,7 @@ async function surveyFolder(entries, ticks) {
     parts: graphs.length ? sent.map(part) : [],
     fields: [["folder", "true"], ...(choice.fields ?? [])],
     missing: absent(weights, sent),
-    folder: { name, others, hidden: [...new Set(all.map(hidden).filter(Boolean))] },
+    folder: { name, others, hidden: [...new Set(all.map(hiddenPart).filter(Boolean))] },
     ...(!layout.graphs.length && !taken.length && { mistake: noGraphs(layout) }),
   };
 }
