@@ -13,6 +13,10 @@ export const quiet = (...children) => element("span", { class: "quiet" }, childr
 // Someone else's text. Its writing direction cannot reorder what stands around it.
 export const name = (text) => element("bdi", { class: "name" }, text);
 
+// The optimizer's advice, which names fields between backticks.
+export const advice = (text) =>
+  text.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
+
 export const empty = (text) => element("p", { class: "empty" }, text);
 
 export const button = (label, onclick, attributes = {}) =>
@@ -61,7 +65,9 @@ export function table(columns, items, cells, { atATime = ROWS_AT_A_TIME } = {}) 
     element(
       "tr",
       {},
-      contents.map((cell, index) => element(tag, { class: specs[index][1] }, cell)),
+      contents.map((cell, index) =>
+        element(tag, { class: specs[index][1], "data-title": specs[index][0] }, cell),
+      ),
     );
   const body = element("tbody", {});
   const more = button("", extend, { class: "more" });
@@ -81,7 +87,8 @@ export function table(columns, items, cells, { atATime = ROWS_AT_A_TIME } = {}) 
       specs.map(([title]) => title),
     ),
   );
-  return element("div", { class: "scroll" }, element("table", {}, head, body), more);
+  const whole = element("table", { class: "titled" }, head, body);
+  return element("div", { class: "scroll" }, whole, more);
 }
 
 // `draw(matching)` under a search box. `text(item)` is what is searched.

@@ -1,13 +1,11 @@
 // Jobs and their run times over time, as columns.
 
 import { element } from "../dom.js";
-import { clock, counted, duration, moment, number } from "../format.js";
+import { clock, counted, duration, moment, number, sum } from "../format.js";
 import { card, quiet } from "../widgets.js";
 
 const OUTCOMES = ["succeeded", "failed", "cancelled"];
 const DAY_SECONDS = 86_400;
-
-const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 export function drawHistory({ bucket_seconds: seconds, buckets }) {
   const time = seconds * buckets.length >= DAY_SECONDS ? moment : clock;

@@ -2,7 +2,7 @@
 
 import { element } from "../dom.js";
 import { number } from "../format.js";
-import { card } from "../widgets.js";
+import { advice, card } from "../widgets.js";
 
 const SAVINGS = {
   rewrites: "Graph rewrites",
@@ -10,7 +10,7 @@ const SAVINGS = {
   horizontal: "Independent kernels",
 };
 
-export function drawLaunches({ before, after, basis, saved = {} }, advice) {
+export function drawLaunches({ before, after, basis, saved = {} }, hint) {
   const bars = [{ label: "Before", kind: "before", from: 0, to: before, figure: number(before) }];
   let left = before;
   for (const [cause, count] of Object.entries(saved)) {
@@ -45,6 +45,6 @@ export function drawLaunches({ before, after, basis, saved = {} }, advice) {
     "Launches per inference",
     `${basis}: a count, not a speed-up`,
     element("table", { class: "waterfall" }, element("tbody", {}, bars.map(row))),
-    advice && element("p", { class: "note quiet" }, advice),
+    hint && element("p", { class: "note quiet" }, advice(hint)),
   );
 }

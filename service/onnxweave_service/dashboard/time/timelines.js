@@ -3,7 +3,7 @@
 
 import { element, fill } from "../dom.js";
 import { counted, microseconds, number, tally } from "../format.js";
-import { button, card, name, quiet } from "../widgets.js";
+import { advice, button, card, name, quiet } from "../widgets.js";
 import { atSize, chosenCase, gatherCases } from "./cases.js";
 import { createLanes, totalOf } from "./lanes.js";
 
@@ -144,7 +144,7 @@ export function drawTimelines(report, catalogue, place, link) {
 }
 
 function listRemaining(remaining, first) {
-  const item = ({ what, launches, microseconds: time, bound, advice }) =>
+  const item = ({ what, launches, microseconds: time, bound, advice: hint }) =>
     element(
       "li",
       {},
@@ -153,7 +153,7 @@ function listRemaining(remaining, first) {
         "span",
         {},
         name(`${what}, in ${counted(launches, "launch", "launches")}`),
-        quiet(` bound by ${BOUNDS[bound] ?? bound}`, advice && `. ${advice}`),
+        quiet(` bound by ${BOUNDS[bound] ?? bound}`, hint && [". ", advice(hint)]),
       ),
     );
   return (
