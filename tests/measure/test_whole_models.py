@@ -12,6 +12,7 @@ from onnxweave.report.tuning import _of_model
 from onnxweave.runtime.sessions import CUDA_PROVIDER
 from onnxweave.tuning import Database
 from tests.helpers import fuse, normal, parse
+from tests.report.consistency import assert_consistent
 
 MODEL = """g (float[rows, 64] x) => (float[rows, 64] y) {
     p = MatMul(x, w)
@@ -65,6 +66,8 @@ def test_a_slower_model_is_not_handed_over(cuda_provider, machine, tmp_path):
     assert "the output is the original" in fused.report["summary"]
     assert fused.report["launches"]["after"] == fused.report["launches"]["before"]
     assert fused.groups == []
+    assert_consistent(fused.report)
+    assert {node["fate"] for node in fused.report["original"]} == {"kept"}
     original = onnx.load(fused.original).graph
     assert fused.model.graph.node == original.node
     fused.check(x=normal(5, 64))
@@ -73,6 +76,7 @@ def test_a_slower_model_is_not_handed_over(cuda_provider, machine, tmp_path):
 def test_a_converted_model_that_fusing_slows_is_written_unfused(cuda_provider, machine, tmp_path):
     machine(mixed_us=100)
     report = (fused := fuse(model(), tmp_path, precision="fp16", **OPTIONS)).report
+    assert_consistent(report)
     assert "the output is the unfused fp16 model" in report["summary"] and fused.groups == []
     assert report["latency"]["after_us"] == report["precision"]["unfused_us"]
     assert {node.domain for node in fused.model.graph.node} == {""}

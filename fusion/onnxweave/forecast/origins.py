@@ -8,6 +8,7 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
+from onnxweave.analysis.dependences import subgraphs
 from onnxweave.model import protos
 from onnxweave.model.normalise import Names
 
@@ -38,6 +39,7 @@ def origins(given: Sequence[Given], nodes: Sequence[ir.Node]) -> dict[ir.Node, t
     order = {name: position for position, name in enumerate(named)}
     alive = {value.name for node in nodes for value in (*node.inputs, *node.outputs) if value}
     claimed = {node.name for node in nodes}
+    holders: dict[object, ir.Node] = {body: node for node in nodes for body in subgraphs(node)}
     found: dict[ir.Node, tuple[str, ...]] = {}
     for node in reversed(nodes):
         last = [makers[value.name] for value in node.outputs if value.name in makers]
@@ -49,8 +51,9 @@ def origins(given: Sequence[Given], nodes: Sequence[ir.Node]) -> dict[ir.Node, t
                 members.append(member)
                 pending += (makers.get(name) for name in member.inputs if name not in alive)
         members.sort(key=lambda member: (member in last, order[member.name]))
-        # One that a rewrite put in between belongs to the node that it leads to.
-        later = (found[other] for other in node.successors() if other in found)
+        # One that a rewrite put in between belongs to the node that it leads to, or is inside.
+        leads = (*node.successors(), holders.get(node.graph))
+        later = (found[other] for other in leads if other in found)
         names = tuple(member.name for member in members or last[:1])
         found[node] = names or next(later, (node.name or node.op_type,))
     return found

@@ -99,7 +99,7 @@ def after_rewrite(
         earlier = (seen.get(source, ()) for source in old.sources(name))
         seen[name] = read.intersection(itertools.chain(old.reads[name], *earlier))
         into = _main_first(heirs.get(name, ()), new) or [
-            _first_to_see(seen[name], heirs[end], new) for end in ends[name]
+            _likeliest(operator, seen[name], heirs[end], new) for end in ends[name]
         ]
         if heirs.get(name):
             del seen[name]
@@ -164,16 +164,18 @@ def _from(name: str, heirs: Sequence[str], new: Outline) -> list[str]:
     return found
 
 
-def _first_to_see(values: set[_Value], heirs: Sequence[str], new: Outline) -> str:
-    """The earliest of `heirs` that has all of `values` to work on, as far as any reads them."""
+def _likeliest(operator: str, values: set[_Value], heirs: Sequence[str], new: Outline) -> str:
+    """Which of a later node's `heirs` does the work of one that computed from `values`.
+
+    It has them all to work on. Of such, it is the earliest of that operator, or else a main one.
+    """
     wanted = values.intersection(value for heir in heirs for value in new.reads[heir])
     seen: dict[str, set[_Value]] = {}
-    for heir in reversed(heirs) if wanted else ():
+    for heir in reversed(heirs):
         earlier = (seen.get(source, ()) for source in new.sources(heir))
         seen[heir] = wanted.intersection(itertools.chain(new.reads[heir], *earlier))
-        if seen[heir] == wanted:
-            return heir
-    return _main_first(heirs, new)[0]
+    able = _main_first([heir for heir in seen if seen[heir] == wanted] or heirs, new)
+    return next((heir for heir in able if new.operators[heir] == operator), able[0])
 
 
 def _main_first(names: Iterable[str], new: Outline) -> list[str]:

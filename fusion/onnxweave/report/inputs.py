@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,26 +20,27 @@ from onnxweave.model.input_arrays import Input, is_ragged
 from onnxweave.model.input_shapes import Inputs
 from onnxweave.model.map_types import declared_type
 from onnxweave.report.schema import ModelInput
-from onnxweave.verification.samples import _LENGTHS, _table_rows
+from onnxweave.verification.samples import Feeds, typical_sample
 
 _FEW = 8  # Of a user's sample, only so many numbers are shown, and only if they could be sizes.
-_SMALL = 8  # An integer that nothing is known of is often a count or a divisor.
+_SMALL = 8  # Generated integers are positive and below this, unless they index a table.
+_MOST_GENERATED, _CUT = 1 << 25, 3  # Elements, and the length of an axis that is cut.
 
 _Shape = tuple[int, ...]
 
 
 def inputs_report(graph: ir.Graph, inputs: Inputs, is_frozen: bool) -> list[ModelInput]:
-    known = {fed.name: fed for fed in inputs.fed}
+    known, tried = {fed.name: fed for fed in inputs.fed}, _generated(inputs)
     names = (str(value.name) for value in graph.inputs if not value.is_initializer())
     return [
-        _described(known[name], inputs, is_frozen)
+        _described(known[name], inputs, tried[name], is_frozen)
         if name in known
         else ModelInput(name=name, kind="other", type="", dims=[], example="None")
         for name in names
     ]
 
 
-def _described(fed: Input, inputs: Inputs, is_frozen: bool) -> ModelInput:
+def _described(fed: Input, inputs: Inputs, tried: NDArray[Any], is_frozen: bool) -> ModelInput:
     layers = list(_layers(declared_type(fed.value)))
     dims = inputs.shapes[fed.name] if is_frozen and fed.is_tensor else fed.dims
     dims = () if layers[-1].HasField("map_type") else dims[fed.lists :]
@@ -48,7 +50,7 @@ def _described(fed: Input, inputs: Inputs, is_frozen: bool) -> ModelInput:
         kind=str(layers[0].WhichOneof("value")).removesuffix("_type"),
         type="str" if fed.dtype == ir.DataType.STRING else fed.dtype.numpy().name,
         dims=[None if dim == "" else dim for dim in dims],
-        example=_example(fed, inputs, layers[-1]) if has_array else "None",
+        example=_example(fed, inputs, tried, layers[-1]) if has_array else "None",
     )
 
 
@@ -58,12 +60,26 @@ def _layers(kind: TypeProto) -> Iterator[TypeProto]:
         yield (kind := getattr(kind, field).elem_type)
 
 
-def _example(fed: Input, inputs: Inputs, innermost: TypeProto) -> str:
+def _generated(inputs: Inputs) -> Feeds:
+    """The sample that the model was tried on, with nothing of the user's but the settings.
+
+    If it would be large, its long tensors are cut: only their ranges matter.
+    """
+    fit = inputs.fits[0]
+    if sum(map(math.prod, fit.shapes.values())) > _MOST_GENERATED:
+        long = {name: shape for name, shape in fit.shapes.items() if math.prod(shape) > LONGEST}
+        cut = {name: tuple(min(size, _CUT) for size in shape) for name, shape in long.items()}
+        fit = replace(fit, shapes={**fit.shapes, **cut})
+    found = {name: array for name, array in inputs.found.items() if name not in inputs.given}
+    return typical_sample(replace(inputs, fits=(fit,), given={}, found=found, caches={}))
+
+
+def _example(fed: Input, inputs: Inputs, tried: NDArray[Any], innermost: TypeProto) -> str:
     """A sequence is a list, a map is a dict, and an optional is what it holds."""
     shape, given = tuple(inputs.shapes[fed.name]), inputs.given.get(fed.name)
     if given is not None and is_ragged(given):
-        return f"[{', '.join(_made_up(fed, item.shape, inputs, item) for item in given)}]"
-    code = _array(fed, shape[fed.lists :], inputs)
+        return f"[{', '.join(_beside(fed, item.shape, item, tried, inputs) for item in given)}]"
+    code = _array(fed, shape[fed.lists :], inputs, tried)
     if innermost.HasField("map_type"):
         key = "str(n)" if innermost.map_type.key_type == TensorProto.STRING else "n"
         code = f"{{{key}: item for n, item in enumerate({code}.tolist())}}"
@@ -72,59 +88,63 @@ def _example(fed: Input, inputs: Inputs, innermost: TypeProto) -> str:
     return code
 
 
-def _array(fed: Input, shape: _Shape, inputs: Inputs) -> str:
-    """With the values that the model was found to need, if it needs any."""
-    given = inputs.given.get(fed.name)
-    needed = inputs.fits[0].values.get(fed.name, inputs.found.get(fed.name))
+def _array(fed: Input, shape: _Shape, inputs: Inputs, tried: NDArray[Any]) -> str:
     if inputs.decoder and (content := inputs.decoder.contents.get(fed.name)):
-        step = inputs.decoder.step_of(inputs.shapes)
+        step = inputs.decoder.step_of(inputs.shapes)  # Every row of the batch is full.
         if content == "positions" and step.new > 1:
             return f"np.resize(np.arange({step.cached}, {step.total}, dtype={_type(fed)}), {shape})"
         numbers = {"count": 1, "total": step.total, "has past": int(step.cached > 0)}
         return _filled(fed, shape, numbers.get(content, step.total - 1))
-    if needed is not None and (given is None or given.size <= LONGEST):
-        return _like(fed, shape, needed.ravel()[: math.prod(shape)])
-    return _made_up(fed, shape, inputs, given)
+    given, is_setting = inputs.given.get(fed.name), fed.name in inputs.fits[0].values
+    if given is not None and not (is_setting and given.size <= LONGEST):
+        return _beside(fed, shape, given, tried, inputs)
+    if is_setting or fed.name in inputs.found:
+        return _like(fed, shape, tried)
+    return _usual(fed, shape, tried)
 
 
-def _made_up(fed: Input, shape: _Shape, inputs: Inputs, given: NDArray[Any] | None) -> str:
-    if fed.dtype == ir.DataType.STRING:
-        return _filled(fed, shape, "a")
-    if "mask" in fed.name.lower() or fed.dtype == ir.DataType.BOOL:
+def _beside(
+    fed: Input, shape: _Shape, given: NDArray[Any], tried: NDArray[Any], inputs: Inputs
+) -> str:
+    """For an input with a sample of the user's, which the model may need to stay close to."""
+    if fed.dtype.is_integer() and given.size and tried.size and "mask" not in fed.name.lower():
+        longest = max((size for each in inputs.shapes.values() for size in each), default=1)
+        if given.size <= _FEW and -1 <= given.min() <= given.max() <= longest:
+            return _like(fed, shape, given)
+        if 0 <= given.max() < min(tried.max(), _SMALL):
+            return _integers(fed, shape, int(given.min() > 0), int(given.max()) + 1)
+    return _usual(fed, shape, tried)
+
+
+def _usual(fed: Input, shape: _Shape, tried: NDArray[Any]) -> str:
+    """A few numbers are those that were tried, because the model may refuse others like them."""
+    if "mask" in fed.name.lower() and shape and fed.dtype != ir.DataType.STRING:
         return _filled(fed, shape, 1)
-    if not fed.dtype.is_integer():
+    if fed.dtype.is_floating_point() and math.prod(shape) != 1:
         return f"rng.standard_normal({shape}).astype({_type(fed)})"
-    low, high = 1, _SMALL
-    if rows := _table_rows(fed.value):
-        low, high = 0, min(rows, int(fed.dtype.max) + 1)
-    elif given is not None and given.size:
-        extents = [size for each in inputs.shapes.values() for size in each]
-        if given.size <= _FEW and -1 <= given.min() <= given.max() <= max(extents, default=1):
-            return _like(fed, shape, given.ravel())
-        low, high = int(given.min() > 0), int(np.clip(int(given.max()) + 1, 1, _SMALL))
-    elif _LENGTHS.search(fed.name):
-        return _filled(fed, shape, min(_longest(inputs), int(fed.dtype.max)))
-    return f"rng.integers({low}, {high}, {shape}, dtype={_type(fed)})"
+    if fed.dtype.is_integer() and tried.size > _FEW and tried.min() < tried.max():
+        low = int(tried.min() > 0 and tried.max() < _SMALL)
+        return _integers(fed, shape, low, int(tried.max()) + 1)
+    return _like(fed, shape, tried)
 
 
-def _longest(inputs: Inputs) -> int:
-    shapes, tensors = inputs.shapes, (fed for fed in inputs.fed if fed.is_tensor)
-    lengths = [shapes[fed.name][axis] for fed in tensors for axis in fed.dynamic_axes if axis]
-    return max(lengths or [shape[1] for shape in shapes.values() if len(shape) > 1] or [1])
-
-
-def _like(fed: Input, shape: _Shape, items: NDArray[Any]) -> str:
-    """These items if they are few or regular, and otherwise others in their range."""
+def _like(fed: Input, shape: _Shape, array: NDArray[Any]) -> str:
+    """Its items if they are few or regular, and otherwise a choice among them."""
+    items = array.ravel()[: math.prod(shape)]
     if not items.size or fed.dtype == ir.DataType.STRING or (items == items[0]).all():
         return _filled(fed, shape, items[:1].tolist()[0] if items.size else 0)
-    if items.size <= (_FEW if fed.dtype.is_floating_point() else LONGEST):
+    if items.size <= (LONGEST if fed.dtype.is_integer() else _FEW):
         code = f"np.array({_list(items.tolist())}, {_type(fed)})"
     elif np.array_equal(items, np.arange(items.size)):
         code = f"np.arange({items.size}, dtype={_type(fed)})"
     else:
-        code = f"rng.choice({_list(np.unique(items)[:LONGEST].tolist())}, {shape})"
+        code = f"rng.choice({_list(np.unique(items)[:_FEW].tolist())}, {shape})"
         return f"{code}.astype({_type(fed)})"
     return code if shape == items.shape else f"np.resize({code}, {shape})"
+
+
+def _integers(fed: Input, shape: _Shape, low: int, high: int) -> str:
+    return f"rng.integers({low}, {high}, {shape}, dtype={_type(fed)})"
 
 
 def _filled(fed: Input, shape: _Shape, item: float | str) -> str:

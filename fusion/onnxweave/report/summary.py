@@ -15,7 +15,7 @@ _MOST_REASONS = 2
 
 def summary(result: Result) -> str:
     before, after = result.launches
-    change = f"an estimated {before} launches become {after}"
+    change = f"an estimated {counted(before, 'launch')} become{'s' * (before == 1)} {after}"
     if result.calls:
         nodes, groups = sum(len(call.nodes) for call in result.calls), len(result.calls)
         verb = "was" if nodes == 1 else "were"
@@ -23,8 +23,8 @@ def summary(result: Result) -> str:
     causes = _causes(result)
     if after < before:
         return f"Nothing was fused, but the graph was simplified: {change}. {causes}".strip()
-    if len(result.steps[1]) <= 1:
-        count = "only one launch" if result.steps[1] else "no launch"
+    if len({step.nodes for step in result.steps[1]}) <= 1:
+        count = ("no launch", "only one launch", "only one operator")[min(len(result.steps[1]), 2)]
         return f"Nothing to fuse: ONNX Runtime needs {count} for the model. {causes}".strip()
     return f"Nothing was fused. {causes or 'No launch can be shared with another.'}"
 
