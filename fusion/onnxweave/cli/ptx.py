@@ -32,9 +32,7 @@ _T = TypeVar("_T")
 
 @app.command()
 def link(
-    files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="PTX modules.")
-    ],
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="PTX modules.")],
     suffix: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help="Added to each name in a file. Give one for each file."),
