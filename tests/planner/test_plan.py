@@ -144,3 +144,14 @@ def test_a_layer_that_ort_fuses_by_itself_is_never_made_slower(static, tmp_path)
     latency = onnxweave.analyze(path, static=static)["latency"]
     for case in (latency, *latency["other_targets"]):
         assert case["after_us"] <= 1.03 * case["before_us"]
+
+
+@pytest.mark.parametrize("step", ["Mul({}, gain)", "Transpose({})"])
+def test_the_longest_chain_of_a_kernel_leaves_its_caller_room_on_the_stack(step, tmp_path):
+    links = (f"w{n} = Tanh(v{n})  v{n + 1} = {step.format(f'w{n}')}" for n in range(85))
+    text = f"g (float[4,4] v0, float gain) => (float[4,4] v85) {{ {' '.join(links)} }}"
+
+    def from_depth(frames):
+        return from_depth(frames - 1) if frames else fuse(text, tmp_path)
+
+    assert max(map(len, from_depth(150).groups)) > 100

@@ -27,9 +27,21 @@ class Tracer:
         self._rounded = functools.cache(lambda value: cast(value, value.dtype))
 
     def element(self, tensor: int, index: Index) -> Value:
-        if (tensor, index) not in self._values:
-            self._values[tensor, index] = self._trace(tensor, index)
-        return self._values[tensor, index]
+        """Each operator of a chain deepens Python's stack, so this adds just one frame to it."""
+        if (tensor, index) in self._values:
+            return self._values[tensor, index]
+        kind = self._tensors[tensor]
+        value: Value
+        if kind.count == 0:
+            value = Literal(kind.dtype, 0)  # Never reached: it has no element to ask for.
+        elif tensor in self._given:
+            value = self._given[tensor](index)
+        elif (step := self._producers.get(tensor)) is None:
+            value = Load(kind.dtype, tensor, offset_of(index, kind.shape), kind.count)
+        else:
+            value = step.operator.element(self.reader(step), index, step.outputs.index(tensor))
+        self._values[tensor, index] = value
+        return value
 
     def reader(self, step: Step) -> Read:
         def read(position: int, at: Index) -> Value:
@@ -41,16 +53,6 @@ class Tracer:
             return self._rounded(value) if is_rounded else value
 
         return read
-
-    def _trace(self, tensor: int, index: Index) -> Value:
-        kind = self._tensors[tensor]
-        if kind.count == 0:
-            return Literal(kind.dtype, 0)  # Never reached: it has no element to ask for.
-        if tensor in self._given:
-            return self._given[tensor](index)
-        if (step := self._producers.get(tensor)) is None:
-            return Load(kind.dtype, tensor, offset_of(index, kind.shape), kind.count)
-        return step.operator.element(self.reader(step), index, step.outputs.index(tensor))
 
 
 def known_scalar(operand: Operand) -> Value:

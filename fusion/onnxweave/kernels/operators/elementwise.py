@@ -33,7 +33,10 @@ class Pointwise(Operator):
         return ((self.operand(position).shape, self.shape) for position in self.data_positions())
 
     def element(self, read: Read, index: Index, output: int) -> Value:
-        return self.combine(*(self.read_broadcast(read, p, index) for p in self.data_positions()))
+        operands = []
+        for position in self.data_positions():  # A generator would be a frame more: see `Tracer`.
+            operands.append(self.read_broadcast(read, position, index))
+        return self.combine(*operands)
 
 
 @dataclass(frozen=True)
