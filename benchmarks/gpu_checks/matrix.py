@@ -1,4 +1,4 @@
-"""Times our matrix kernels beside cuBLAS and cuDNN. See docs/reference/matrix-kernels.md."""
+"""Times our matrix kernels beside cuBLAS and cuDNN. See docs/reference/gpu-checks.md."""
 
 from __future__ import annotations
 
