@@ -10,7 +10,7 @@ import onnx
 from onnx.helper import get_attribute_value
 
 from onnxweave.cuda.driver import again_without_a_failing_gpu
-from onnxweave.errors import Unsupported
+from onnxweave.errors import InvalidInput, Unsupported
 from onnxweave.hub import fetch
 from onnxweave.layout import counterparts
 from onnxweave.measure.bench import Bench
@@ -100,6 +100,8 @@ def _pair(
 ) -> tuple[onnx.ModelProto, onnx.ModelProto, Inputs]:
     paths = counterparts(fetch(original), fetch(fused), options.file_name)
     first, second = (load(path, workspace).proto for path in paths)
+    if _calls(first) and not _calls(second):  # No kernel would be checked, and times would swap.
+        raise InvalidInput(f"{original} is fused and {fused} is not: give the original first")
     check_interface(first, second)
     if frozen := frozen_shapes(second):
         options = replace(options, shapes={**frozen, **options.shapes}, static=True)
@@ -109,8 +111,12 @@ def _pair(
     return first, second, inputs
 
 
+def _calls(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for node in protos.all_nodes(model) if node.domain == DOMAIN]
+
+
 def _has_tf32(model: onnx.ModelProto) -> bool:
-    calls = (node for node in protos.all_nodes(model) if node.domain == DOMAIN)
+    calls = _calls(model)
     return any(has_tf32({a.name: get_attribute_value(a) for a in c.attribute}) for c in calls)
 
 

@@ -327,3 +327,9 @@ def test_tiny_probabilities_are_held_to_their_exact_values(tmp_path):
     assert not verified(tmp_path, text, "y = Sigmoid(a)", "b = Mul(a, off)  y = Sigmoid(b)")[
         "passed"
     ]
+
+
+def test_models_in_the_wrong_order_are_refused(tmp_path):
+    result = fuse("g (float[4] x) => (float[4] y) { a = Neg(x)  y = Exp(a) }", tmp_path)
+    with pytest.raises(onnxweave.InvalidInput, match="give the original first"):
+        onnxweave.verify(tmp_path / "fused.onnx", result.original)
