@@ -41,13 +41,17 @@ class File(_Record):
     key: str
     size: int
     sha256: str | None = None
+    sent_name: str | None = None  # If `name` is where it was put beside its model.
+
+    def as_sent(self) -> File:
+        return self.model_copy(update={"name": self.sent_name or self.name, "sent_name": None})
 
 
 class ModelInput(_Record):
     name: str
     type: str = Field(description="NumPy's name for it.", examples=["int64"])
-    dims: tuple[int | str | None, ...] = Field(
-        description="For each axis: its fixed size, its name, or null.",
+    dims: tuple[int | str | None, ...] | None = Field(
+        description="For each axis its fixed size, its name or null; or null if the rank is open.",
         examples=[["batch_size", 128]],
     )
 
@@ -68,8 +72,12 @@ class Submission(_Record):
         return self.folder or bool(self.options.get("file_name"))
 
     @property
+    def model_files(self) -> tuple[File, ...]:
+        return (self.model, *self.data)
+
+    @property
     def files(self) -> tuple[File, ...]:
-        return (self.model, *self.data, *([self.inputs] if self.inputs else []))
+        return (*self.model_files, *([self.inputs] if self.inputs else []))
 
     def fingerprint(self) -> str:
         """A hash of all that the result depends on, which a lone model's name is not."""

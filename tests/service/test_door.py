@@ -114,3 +114,10 @@ def test_submit_names_the_flag_that_was_refused(standin, run, tmp_path):
     (tmp_path / "m.onnx").write_bytes(pair_bytes())
     code, printed = run(standin.base_url, "m.onnx", "-o", "out.onnx", "--dim", "row=2")
     assert code == 2 and "error: --dim: the model has no dimension named 'row'" in printed.err
+
+
+def test_an_input_of_any_rank_is_given_none(standin):
+    model = pair_model()
+    model.graph.input[1].type.tensor_type.ClearField("shape")
+    job = post(standin, model.SerializeToString()).json()
+    assert job["model_inputs"] == [PAIR[0], PAIR[1] | {"dims": None}]

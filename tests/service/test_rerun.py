@@ -1,5 +1,8 @@
 """A job runs again with other options, on the files that are already stored."""
 
+import io
+import zipfile
+
 import numpy as np
 import pytest
 
@@ -167,3 +170,23 @@ def test_it_is_the_owners_alone_and_survives_expiry_and_a_restart(tmp_path):
     with running_service(tmp_path, **variables) as client:  # It sweeps as it starts.
         client.headers["Authorization"] = "Bearer mine"
         assert wait_for_job(client, rerun(client, new)["id"])["status"] == "succeeded"
+
+
+def test_a_folder_has_its_files_as_they_were_sent_after_a_job_on_its_graph_alone(client):
+    names = ["m/onnx/model.onnx", "m/config.json"]
+    files = [("model", (names[0], pair_bytes())), ("data", (names[1], b"{}"))]
+    alone = client.post("/optimize", files=files, data={"gpu": "true"}).json()
+    assert [file["name"] for file in alone["files"]] == names
+    whole = rerun(client, alone["id"], data={"folder": "true", "arch": "sm_90"})
+    client.delete(alone["links"]["self"]).raise_for_status()
+    download = client.get(wait_for_job(client, whole["id"])["links"]["model"]).content
+    assert {"onnx/model.onnx", "config.json"} <= {*zipfile.ZipFile(io.BytesIO(download)).namelist()}
+
+
+def test_samples_may_have_the_name_of_a_file_of_the_model(client):
+    files = {"model": ("m.onnx", pair_bytes()), "data": rows(3)}
+    old = client.post("/optimize", files=files, data={"gpu": "true"}).json()
+    new = rerun(client, old["id"], files={"inputs": rows(4)}, data={"arch": "sm_90"})
+    client.delete(old["links"]["self"]).raise_for_status()
+    report = client.get(wait_for_job(client, new["id"])["links"]["report"]).json()
+    assert report["shapes"]["x"] == [4, 2048]

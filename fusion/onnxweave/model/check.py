@@ -28,7 +28,7 @@ from onnxweave.wording import option
 class DeclaredInput(TypedDict):
     name: str
     type: str  # NumPy's name.
-    dims: list[int | str | None]
+    dims: list[int | str | None] | None  # None if the model declares no rank.
 
 
 def check_model(
@@ -51,9 +51,8 @@ def check_model(
     found: dict[str, DeclaredInput] = {}
     values = (value for graph in graphs for value in graph if not value.is_initializer())
     for fed in filter(None, map(Input.of, values)):
-        dims = [None if dim == "" else dim for dim in fed.dims]
-        kind = "str" if fed.dtype == ir.DataType.STRING else fed.dtype.numpy().name
-        found.setdefault(fed.name, {"name": fed.name, "type": kind, "dims": dims})
+        dims = [None if dim == "" else dim for dim in fed.dims] if fed.has_rank else None
+        found.setdefault(fed.name, {"name": fed.name, "type": fed.type_name, "dims": dims})
     return list(found.values())
 
 

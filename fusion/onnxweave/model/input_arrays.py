@@ -60,6 +60,11 @@ class Input:
         return str(self.value.name)
 
     @property
+    def type_name(self) -> str:
+        """NumPy's."""
+        return "str" if self.dtype == ir.DataType.STRING else self.dtype.numpy().name
+
+    @property
     def is_tensor(self) -> bool:
         return isinstance(self.value.type, ir.TensorType)
 

@@ -104,7 +104,9 @@ def envelope(job: Job, settings: Settings) -> Envelope:
     links = {name: f"{path}/{name}" for name in ("model", "report", "events", "cancel", "rerun")}
     sent = job.submission
     files = [SentFile(field="model", name=sent.model.name, size=sent.model.size)]
-    files += (SentFile(field="data", name=file.name, size=file.size) for file in sent.data)
+    files += (
+        SentFile(field="data", name=file.as_sent().name, size=file.size) for file in sent.data
+    )
     if sent.inputs:
         files.append(SentFile(field="inputs", name=sent.inputs.name, size=sent.inputs.size))
     return Envelope(

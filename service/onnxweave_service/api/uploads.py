@@ -141,7 +141,7 @@ class Upload:
         files, given = self._files, parse_options(self._options, self._known)
         inputs = next(iter(files["inputs"]), None)
         if earlier := self._earlier:
-            files = {"model": [earlier.model], "data": [*earlier.data]}
+            files = {"model": [earlier.model], "data": [file.as_sent() for file in earlier.data]}
             if given.pop("keep_inputs", True):
                 inputs = inputs or earlier.inputs
         if not files["model"]:
@@ -150,11 +150,11 @@ class Upload:
             raise InvalidInput(f"{model.name} is empty", field="model")
         submission = Submission(model=model, data=tuple(files["data"]), inputs=inputs, **given)
         if not submission.asks_for_folder:
-            whole = form_folder((file.name for file in (model, *submission.data)), False)
+            whole = form_folder((file.name for file in submission.model_files), False)
             folder = PurePosixPath(model.name).parent if whole is None else whole
             data = tuple(_inside(folder, file) for file in submission.data)
             submission = submission.model_copy(update={"data": data})
-        check_distinct(file.name for file in submission.files)
+        check_distinct(file.name for file in submission.model_files)
         return submission
 
 
@@ -170,4 +170,5 @@ def _inside(folder: PurePosixPath, data: File) -> File:
     """A model may be sent under its path, and its data under the location that the model gives."""
     if PurePosixPath(data.name).is_relative_to(folder):
         return data
-    return data.model_copy(update={"name": relative_name(str(folder / data.name))})
+    name = relative_name(str(folder / data.name))
+    return data.model_copy(update={"name": name, "sent_name": data.name})

@@ -82,7 +82,7 @@ def _rebuild(submission: Submission, storage: Storage, limit: int, folder: Path)
                 file, model.name, folder, limit, _outline, _hollow, is_asked
             )
     whole = form_folder([model.name, *names], is_asked)
-    for each in (model, *submission.data):
+    for each in submission.model_files:
         (path := folder / each.name).parent.mkdir(parents=True, exist_ok=True)
         with storage.open(each) as file:
             write = _outline if each is model or (whole and is_graph(path)) else _hollow

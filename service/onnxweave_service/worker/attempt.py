@@ -59,11 +59,14 @@ class Attempt:
         (self._workspace / TEMPORARY).mkdir(parents=True)
         size = sum(file.size for file in submission.files)
         check_space(self._workspace, size + settings.min_free_space)
-        upload = private_folder(self._workspace)
-        for file in submission.files:
+        upload, samples = private_folder(self._workspace), private_folder(self._workspace)
+        for file in submission.model_files:
             await self._service.storage.fetch(file, upload / file.name)
+        if submission.inputs:  # They are no part of the model's folder.
+            await self._service.storage.fetch(submission.inputs, samples / submission.inputs.name)
         task = Task(
             upload=upload.name,
+            samples=samples.name,
             model=submission.model.name,
             data=[file.name for file in submission.data],
             inputs=submission.inputs.name if submission.inputs else None,

@@ -36,12 +36,10 @@ def main() -> None:
 
     task = Task(**json.loads(Path(TASK).read_text()))
     upload, unpacked, output = Path(task.upload), private_folder(Path()), private_folder(Path())
-    folders = (upload, unpacked, output, samples := private_folder(Path()))
+    folders = (upload, unpacked, output, samples := Path(task.samples))
     try:
         model, names = _model(task, upload, unpacked), task.options.get("file_name", ())
-        inputs = None
-        if task.inputs is not None:  # They are no part of the model's folder.
-            inputs = (upload / task.inputs).rename(samples / Path(task.inputs).name)
+        inputs = samples / task.inputs if task.inputs else None
         place_data(model, names)
         limits = {"max_nodes": task.max_nodes, "max_depth": task.max_depth}
         onnxweave.check_model(model, file_name=names, **limits)

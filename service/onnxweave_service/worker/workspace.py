@@ -16,7 +16,7 @@ TEMPORARY = "tmp"
 
 @dataclass(frozen=True)
 class Task:
-    """What the child is to do. `model`, `data` and `inputs` are names in the folder `upload`.
+    """What the child is to do. `model` and `data` are names in `upload`, and `inputs` in `samples`.
 
     The child answers on standard output, with a JSON object a line: any number of
     `{"stage", "fraction"}`, then `{"download", "is_folder", "summary", "launches"}` or
@@ -24,6 +24,7 @@ class Task:
     """
 
     upload: str
+    samples: str
     model: str
     data: list[str]
     inputs: str | None
