@@ -128,3 +128,17 @@ def test_huge_inputs_are_described_without_being_made(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert ids["example"] == "rng.integers(0, 100, (1024, 8192), dtype=np.int64)" and peak < 1 << 26
+
+
+def test_small_numbers_of_a_sample_are_not_taken_for_sizes(tmp_path):
+    text = """g (int64[1,s] ids, int64[1] age, int64[1] kind, float[1,128] x)
+        => (float[1,s,128] y, int64[1] z) {
+        rows = Gather(table, ids)  y = Add(rows, x)  z = Add(age, kind)
+    }"""
+
+    def examples(**arrays):
+        np.savez(path := tmp_path / "x.npz", **arrays)
+        return run(parse(text, table=normal(200, 128)), tmp_path, inputs=path)[0]
+
+    one = examples(ids=[[101, 77, 54]], age=[42], kind=[0])
+    assert one == examples(ids=[[9, 8, 7]], age=[61], kind=[1])

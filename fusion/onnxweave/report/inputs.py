@@ -22,7 +22,7 @@ from onnxweave.model.map_types import declared_type
 from onnxweave.report.schema import ModelInput
 from onnxweave.verification.samples import Feeds, typical_sample
 
-_FEW = 8  # Of a user's sample, only so many numbers are shown, and only if they could be sizes.
+_FEW = 8  # So many numbers are written out. The range of so few would give them away.
 _SMALL = 8  # Generated integers are positive and below this, unless they index a table.
 _MOST_GENERATED, _CUT = 1 << 25, 3  # Elements, and the length of an axis that is cut.
 
@@ -48,7 +48,7 @@ def _described(fed: Input, inputs: Inputs, tried: NDArray[Any], is_frozen: bool)
     return ModelInput(
         name=fed.name,
         kind=str(layers[0].WhichOneof("value")).removesuffix("_type"),
-        type="str" if fed.dtype == ir.DataType.STRING else fed.dtype.numpy().name,
+        type=fed.type_name,
         dims=[None if dim == "" else dim for dim in dims],
         example=_example(fed, inputs, tried, layers[-1]) if has_array else "None",
     )
@@ -106,12 +106,12 @@ def _array(fed: Input, shape: _Shape, inputs: Inputs, tried: NDArray[Any]) -> st
 def _beside(
     fed: Input, shape: _Shape, given: NDArray[Any], tried: NDArray[Any], inputs: Inputs
 ) -> str:
-    """For an input with a sample of the user's, which the model may need to stay close to."""
+    """For an input with a sample of the user's. It shows no number that the shapes do not."""
     if fed.dtype.is_integer() and given.size and tried.size and "mask" not in fed.name.lower():
-        longest = max((size for each in inputs.shapes.values() for size in each), default=1)
-        if given.size <= _FEW and -1 <= given.min() <= given.max() <= longest:
+        sizes = {size for each in inputs.shapes.values() for size in each if size > 1}
+        if given.size <= _FEW and sizes.issuperset(given.flat):
             return _like(fed, shape, given)
-        if 0 <= given.max() < min(tried.max(), _SMALL):
+        if given.size > _FEW and 0 <= given.max() < min(tried.max(), _SMALL):
             return _integers(fed, shape, int(given.min() > 0), int(given.max()) + 1)
     return _usual(fed, shape, tried)
 
