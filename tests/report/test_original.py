@@ -174,3 +174,20 @@ def test_a_node_leads_to_nodes_at_its_own_place_in_the_graph(seed, tmp_path):
             users = {kept[user] for source, user in edges if source == n and user in kept}
             assert all(any(user in new[heir] for heir in into) for user in users), fate
             assert not any(into & new[place] - {place} for place in later), fate
+
+
+def test_a_new_cast_does_not_pass_for_a_node_that_was_removed(fates):
+    text = "g (float[64,256] x) => (float[64,256] y) { i = Identity(x)  y = MatMul(i, w) }"
+    model = parse(text, w=normal(256, 256) / 16)
+    model.graph.node[0].name = "x/fp16"
+    assert fates(model, precision="fp16")["x/fp16"] == ("removed", "MatMul")
+
+
+def test_the_result_of_a_constant_condition_takes_no_other_nodes_name(fates):
+    model = parse("""g (float[4] x) => (float[4] y, float[4] z) {
+        c = Constant<value = bool {1}>()  z = Hardmax(x)
+        y = If(c) <then_branch = t () => (float[4] p) { p = Exp(x) },
+                   else_branch = e () => (float[4] q) { q = Neg(x) }>
+    }""")
+    model.graph.node[1].name = "y/Identity"
+    assert fates(model)["y/Identity"] == ("kept", "Hardmax")

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxweave.analysis.dependences import (
     all_graphs,
+    all_nodes,
     is_foreign,
     is_pure,
     operator_name,
@@ -69,6 +70,7 @@ class _Simplifier:
     def __init__(self, model: ir.Model, typical_shapes: Mapping[str, Sequence[int]]) -> None:
         self.removed: dict[ir.Node, str] = {}
         self._names = Names.of_values(model)
+        self._node_names = Names(node.name for node in all_nodes(model.graph))
         self._facts = Facts(model.graph, typical_shapes)
         self._seen: ChainMap[Hashable, ir.Node] = ChainMap()  # A map for each open body.
 
@@ -116,7 +118,8 @@ class _Simplifier:
             graph.register_initializer(value)
             self._facts.add_constant(value)
         for old, result in zip(node.outputs, results, strict=True):
-            copy = ir.node("Identity", [result], name=self._names.fresh(f"{node.name}/Identity"))
+            name = self._node_names.fresh(f"{node.name}/Identity")
+            copy = ir.node("Identity", [result], name=name)
             take_over(old, copy.outputs[0], self._names)
             inner.append(copy)
         graph.insert_before(node, inner)

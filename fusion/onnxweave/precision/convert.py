@@ -147,7 +147,7 @@ def convert(
     ]
     result = original
     if choice.narrow:
-        make_narrow(model, choice.narrow, floats, workspace)
+        make_narrow(model, choice.narrow, floats, workspace, lineage)
         findings.record_in(result := workspace.serialize(model))
         lineage = after_removal(given, names_in(model.graph), removed, UNUSED)
     of_outputs = {name: errors[name] for name in accuracy.outputs}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -18,10 +18,17 @@ _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def make_narrow(
-    model: ir.Model, narrow: Collection[ir.Node], floats: Floats, workspace: Workspace
+    model: ir.Model,
+    narrow: Collection[ir.Node],
+    floats: Floats,
+    workspace: Workspace,
+    taken: Iterable[str],
 ) -> None:
-    """The inputs and outputs of every graph keep their names and types."""
-    nodes, casts = list(all_nodes(model.graph)), _Casts(model)
+    """The inputs and outputs of every graph keep their names and types.
+
+    No new node gets one of the `taken` names.
+    """
+    nodes, casts = list(all_nodes(model.graph)), _Casts(model, taken)
     halves = {value for node in narrow for value in floats.results(node)}
     operands = {node: floats.operands(node) for node in narrow}
     for weight in dict.fromkeys(v for some in operands.values() for v in some.values()):
@@ -74,9 +81,9 @@ def _widened_from(value: ir.Value, floats: Floats) -> ir.Value | None:
 class _Casts:
     """One Cast of a value serves all of its readers in a graph."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, taken: Iterable[str] = ()) -> None:
         self._values = Names.of_values(model)
-        self._nodes = Names(node.name for node in all_nodes(model.graph))
+        self._nodes = Names([*taken, *(node.name for node in all_nodes(model.graph))])
         self._made: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = {}
 
     def before(self, reader: ir.Node, value: ir.Value, to: ir.DataType) -> ir.Value:
