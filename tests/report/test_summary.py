@@ -29,6 +29,22 @@ def test_the_reason_is_the_planners(nodes, words, tmp_path):
     assert report["summary"] in console.export_text() and "Exp" not in report["summary"]
 
 
+def test_large_work_side_by_side_is_not_said_to_be_alone(tmp_path):
+    text = """g (float[N,8192] a, float[N,8192] b) => (float[N,8192] y, float[N,8192] z) {
+        y = Exp(a)  z = Neg(b)
+    }"""
+    report = onnxweave.analyze(save(text, tmp_path), dims={"N": 8192})
+    assert not report["groups"] and "too large" in report["summary"]
+    assert ["too large" in node["reason"] for node in report["skipped"]] == [True, True]
+
+
+def test_one_operator_with_several_launches_is_not_nothing_to_fuse(tmp_path):
+    text = "g (float[64,64] x, int64[1] axes) => (float[?,?] y) { y = ReduceL1(x, axes) }"
+    report = onnxweave.analyze(save(parse(text, opset=18), tmp_path))
+    assert report["launches"]["after"] > 1
+    assert report["summary"].startswith("Nothing was fused. For ReduceL1: the shape of its result")
+
+
 def test_a_group_has_one_name_in_the_report_the_dump_and_the_model(tmp_path):
     output, dump = tmp_path / "fused.onnx", tmp_path / "dump"
     report = onnxweave.optimize(EXAMPLE, output, arch=["sm_90"], tune_seconds=0, dump=dump)

@@ -26,6 +26,7 @@ _MOST_PRODUCTS = 8  # Each is a few thousand instructions, in each variant.
 _MOST_SHARED_BYTES = 128 << 20
 
 ALONE = "there is nothing to share a launch with: all else is before or after it"
+_TOO_LARGE = "it and the work beside it are too large to gain from one launch, or to fit in one"
 _FREE = "it needs no launch: ORT only gives the buffer another shape"
 
 
@@ -55,22 +56,32 @@ def find_groups(graph: ir.Graph, facts: KernelFacts, excluded: Mapping[str, str]
 def _group_one(graph: ir.Graph, facts: KernelFacts, excluded: Mapping[str, str]) -> Grouping:
     skipped = {node: why for node in graph if (why := _obstacle(node, facts, excluded))}
     fusable = {node for node in graph if node not in skipped}
-    groups = groups_among(list(graph), fusable, graph.outputs, facts, _may_gain)
+    nodes, among = list(graph), facts.among(fusable)
+    waves = find_waves(nodes, among, fusable)
+    groups = _groups_in(waves, nodes, graph.outputs, among, _may_gain)
+    crowded = (wave for wave in waves if sum(bool(_launching(c, facts)) for c in wave) > 1)
+    accompanied = {node for wave in crowded for cluster in wave for node in cluster}
     for node in fusable.difference(node for group in groups for node in group.nodes):
-        skipped[node] = ALONE if _launching([node], facts) else _FREE
+        reason = _TOO_LARGE if node in accompanied else ALONE
+        skipped[node] = reason if _launching([node], facts) else _FREE
     return Grouping(tuple(groups), {node: skipped[node] for node in graph if node in skipped})
 
 
 def groups_among(
-    nodes: Sequence[ir.Node],
-    fusable: Set[ir.Node],
-    results: Iterable[ir.Value],
-    facts: KernelFacts,
-    is_wanted: Callable[[Sequence[ir.Node], KernelFacts], bool] = lambda launching, _: True,
+    nodes: Sequence[ir.Node], fusable: Set[ir.Node], results: Iterable[ir.Value], facts: KernelFacts
 ) -> list[Group]:
     """`nodes` are sorted, and `results` are those of their values that are read elsewhere."""
     facts = facts.among(fusable)
-    waves = find_waves(nodes, facts, fusable)
+    return _groups_in(find_waves(nodes, facts, fusable), nodes, results, facts, lambda *_: True)
+
+
+def _groups_in(
+    waves: Sequence[Sequence[list[ir.Node]]],
+    nodes: Sequence[ir.Node],
+    results: Iterable[ir.Value],
+    facts: KernelFacts,
+    is_wanted: Callable[[Sequence[ir.Node], KernelFacts], bool],
+) -> list[Group]:
     clusters = {node: n for wave in waves for n, cluster in enumerate(wave) for node in cluster}
     batches = (_without_outer_views(b, facts) for wave in waves for b in _batches(wave, facts))
     chosen = [batch for batch in batches if batch and is_wanted(_launching(batch, facts), facts)]

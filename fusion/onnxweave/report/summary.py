@@ -11,6 +11,8 @@ from onnxweave.report.result import Result
 from onnxweave.wording import counted, tally
 
 _MOST_REASONS = 2
+_ONE_OPERATOR = "The model is one operator, and we have no kernel for it that is clearly faster."
+_APART = "No launch can be shared with another."
 
 
 def summary(result: Result) -> str:
@@ -23,10 +25,11 @@ def summary(result: Result) -> str:
     causes = _causes(result)
     if after < before:
         return f"Nothing was fused, but the graph was simplified: {change}. {causes}".strip()
-    if len({step.nodes for step in result.steps[1]}) <= 1:
-        count = ("no launch", "only one launch", "only one operator")[min(len(result.steps[1]), 2)]
+    if after <= 1:
+        count = "only one launch" if after else "no launch"
         return f"Nothing to fuse: ONNX Runtime needs {count} for the model. {causes}".strip()
-    return f"Nothing was fused. {causes or 'No launch can be shared with another.'}"
+    is_one = len({step.nodes for step in result.steps[1]}) == 1
+    return f"Nothing was fused. {causes or (_ONE_OPERATOR if is_one else _APART)}"
 
 
 def _causes(result: Result) -> str:
