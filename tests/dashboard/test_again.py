@@ -6,7 +6,7 @@ import numpy as np
 from playwright.sync_api import expect
 
 from tests.dashboard.helpers import chosen_files, drop, opened_job, optimise, refusal
-from tests.service.helpers import script, submit, wait_for_job
+from tests.service.helpers import script, submit, wait_for_job, zipped
 
 
 def samples(**arrays):
@@ -74,3 +74,13 @@ def test_if_the_job_has_gone_its_options_serve_for_files_that_are_chosen_again(p
 
     page.go_back()
     expect(refusal(page)).to_have_text("That job is gone. Choose its files again.")
+
+
+def test_a_graph_with_a_comma_in_its_name_runs_again(page, quick):
+    graphs = ["a, final.onnx", "b.onnx"]
+    content = zipped({name: script() for name in graphs})
+    old = wait_for_job(quick, submit(quick, content, "m.zip", file_name=graphs))
+    page.goto(f"{quick.base_url}/#/again/{old['id']}")
+    expect(chosen_files(page)).to_contain_text(["m.zip stored"])
+    optimise(page)
+    assert opened_job(page, quick)["options"]["file_name"] == graphs

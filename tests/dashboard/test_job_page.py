@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from onnxweave.wording import duration
-from tests.dashboard.helpers import open_report, open_tab, overflow
+from tests.dashboard.helpers import model_with, open_report, open_tab, overflow
 from tests.service.helpers import submit, wait_for_job
 
 # Three products that are joined into one, a node that does nothing, and one that nothing reads.
@@ -51,7 +51,8 @@ def block(real):
         model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
     model.graph.input[2].name = model.graph.node[7].input[1] = ODD_INPUT
     dim = ["batch=2", "length=" + ",".join(map(str, LENGTHS))]
-    return finished(real, model, "block.onnx", target="H100", dim=dim, tf32=False, tune_seconds=7)
+    name = "~block 12:30?.onnx"  # The browser saves its result under another name.
+    return finished(real, model, name, target="H100", dim=dim, tf32=False, tune_seconds=7)
 
 
 def bars(page, side):
@@ -120,6 +121,48 @@ def test_the_plot_has_each_size_in_order_and_fills_only_measured_points(page, bl
     low, high, middle = (dot.bounding_box()["y"] for dot in plot.locator(".dots .after").all())
     assert high < middle < low and middle == pytest.approx((low + high) / 2, abs=0.5)
     expect(page.get_by_role("region", name="Where the time goes")).to_contain_text("estimated on")
+
+
+def test_sixteen_sizes_fit_a_desk_and_a_phone_scrolls_to_the_one_in_the_link(page, block):
+    report, first = block["report"], block["report"]["latency"]["cases"][0]
+    cases = [first | {"shapes": {"ids": [2, length]}} for length in range(1, 17)]
+    many = {"latency": report["latency"] | {"cases": cases}, "timelines": report["timelines"] * 6}
+    open_report(page, block | {"page": f"{block['page']}?size=16"}, report | many)
+    columns = page.get_by_role("region", name="Time against size").get_by_role("button")
+    for at in (0, 15):
+        expect(columns.nth(at)).to_be_in_viewport(ratio=0.9)
+    page.set_viewport_size({"width": 340, "height": 2000})
+    page.reload()
+    expect(columns.nth(15)).to_be_in_viewport(ratio=0.9)
+
+
+def test_the_verdict_names_the_sizes_that_were_chosen_and_axes_without_a_name(page, real):
+    model = model_with("float[a, b] x")
+    for dim in model.graph.input[0].type.tensor_type.shape.dim:
+        dim.dim_param = "?"
+    page.goto(finished(real, model, "marks.onnx", shape="x=3x5")["page"])
+    expect(page.locator(".headline")).to_contain_text("at x[0]=3, x[1]=5")
+    plot = page.get_by_role("region", name="Time against size")
+    expect(plot).to_contain_text("At x[0]=3, x[1]=5.")
+    expect(plot).not_to_contain_text("several sizes")  # Only a named dimension takes them.
+
+
+def test_a_frozen_job_shows_the_sizes_that_were_chosen_for_it(page, real):
+    model = model_with("float[batch, length] x, float gain")
+    frozen = finished(real, model, "frozen.onnx", static=True)
+    [value, _] = onnx.load_from_string(real.get(frozen["links"]["model"]).content).graph.input
+    rows, columns = (dim.dim_value for dim in value.type.tensor_type.shape.dim)
+    page.goto(frozen["page"])
+    expect(page.get_by_role("region", name="Verdict")).to_contain_text(
+        f"Frozen: it takes only x={rows}x{columns}, gain=scalar."
+    )
+
+
+def test_a_lane_accounts_for_a_bar_that_is_no_launch(page, block):
+    page.goto(block["page"])
+    after = block["report"]["launches"]["after"]
+    expect(bars(page, "after")).to_have_count(after + 1)  # CUDA has no Hardmax.
+    expect(page.locator(".lane").last).to_contain_text(f"{after} launches and 1 node on the CPU")
 
 
 def test_a_launch_leads_to_its_ptx_and_lights_what_it_replaced(page, block):

@@ -168,3 +168,13 @@ def test_folded_options_are_named_on_the_fold_and_none_outlasts_its_job(page, qu
     drop(page, {"next.onnx": script()})
     optimise(page)
     assert described(page, opened_job(page, quick)) == []
+
+
+def test_only_a_named_dimension_is_said_to_take_several_sizes(page, quick):
+    sizes = page.get_by_role("group", name="Typical sizes")
+    drop(page, {"m.onnx": model_with("float[?, ?] x").SerializeToString()})
+    expect(sizes).to_contain_text("one whole shape")
+    expect(sizes).not_to_contain_text("several")
+    drop(page, {"m.onnx": model_with("float[rows, 4] x").SerializeToString()})
+    expect(sizes).to_contain_text("several")
+    expect(sizes).not_to_contain_text("one whole shape")

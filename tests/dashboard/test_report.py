@@ -102,7 +102,7 @@ def test_names_stay_text_everywhere(page, real, job):
     page.get_by_role("link", name=job["name"], exact=True).click()
 
     expect(page.get_by_role("heading", level=1)).to_contain_text(f"{MARKUP} it's é.onnx")
-    expect(page.get_by_text(f"rows{MARKUP}=2")).to_be_visible()
+    expect(page.locator(".meta").get_by_text(f"rows{MARKUP}=2")).to_be_visible()
     for title in TABS:
         open_tab(page, title)
     skipped = open_tab(page, "Skipped")
@@ -121,10 +121,10 @@ def test_the_download_is_the_model_that_the_snippets_open(page, real, job):
     assert Path(download.value.path()).read_bytes() == real.get(job["links"]["model"]).content
 
     run = open_tab(page, "Run")
-    assert job["result"]["filename"] in strings(
+    assert download.value.suggested_filename in strings(
         run.get_by_role("group", name="Python").inner_text()
     )
-    expect(run.get_by_role("group", name="C++")).to_contain_text(job["result"]["filename"])
+    expect(run.get_by_role("group", name="C++")).to_contain_text(download.value.suggested_filename)
 
 
 def test_each_graph_of_a_folder_has_its_report_and_its_code(page, real, tmp_path):

@@ -53,7 +53,7 @@ export function scientific(value) {
 }
 
 export const shapes = (byInput) =>
-  Object.entries(byInput).map(([name, sizes]) => `${name}=${sizes.join("x")}`);
+  Object.entries(byInput).map(([name, sizes]) => `${name}=${sizes.join("x") || "scalar"}`);
 
 // "2 Add, Tanh", in the order of first appearance.
 export function tally(names) {

@@ -50,7 +50,7 @@ export const OPTIONS = {
     title: "Graphs",
     hint: "of a folder",
     example: "model_fp16.onnx",
-    separator: /[,;]/,
+    separator: /;|(?<=\.onnx)\s*,/i, // A name may have a comma in it.
     tell: (file) => `graph ${file}`,
   },
   arch: { kind: "text", title: "Architectures", example: "sm_80, sm_90", tell: String },

@@ -65,7 +65,7 @@ function drawGraph(job, report, folder, place) {
   place.watch("tab", tabs.open);
   const versions = Object.entries(report.versions).map((pair) => pair.join(" "));
   return [
-    drawVerdict(report),
+    drawVerdict(job, report),
     report.latency?.cases &&
       element(
         "div",

@@ -62,19 +62,24 @@ const genaiCpp = (folder) => `#include <ort_genai.h>
 auto model = OgaModel::Create(${folder});
 `;
 
+// A browser saves a download without the characters that some file systems forbid.
+const asSaved = (filename) => filename.replace(/^~|["*:<>?|\p{Cc}\p{Cf}]/gu, "_");
+
 export function drawSnippets({ filename, is_folder: isFolder }, report, folder) {
   const isForGenai = folder?.is_for_genai ?? isFolder;
   const zipped = /\.zip$/i.test(filename);
-  const unpacked = filename.replace(/\.zip$/i, isFolder ? "" : ".onnx");
+  const saved = asSaved(filename);
+  const unpacked =
+    zipped && !isFolder ? filename.replace(/zip$/i, "onnx") : saved.replace(/\.zip$/i, "");
   const model = literal(isFolder && !isForGenai ? `${unpacked}/${report.model}` : unpacked);
   const aboutFile = [
-    zipped && ["Unpack ", name(filename), " first, and keep its files together. "],
+    zipped && ["Unpack ", name(saved), " first, and keep its files together. "],
     "The fused kernels need the ",
     element("a", { href: "/runtime", download: "" }, "runtime library"),
     ", which the Python package includes. Without it, ONNX Runtime runs the original operators.",
   ];
   const aboutFolder = [
-    ["Unpack ", name(filename), " into a folder named ", name(unpacked)],
+    ["Unpack ", name(saved), " into a folder named ", name(unpacked)],
     isForGenai
       ? ". It holds the runtime library, which onnxruntime-genai loads by itself."
       : ". It holds the runtime library. To a framework, give onnxweave.session_options().",

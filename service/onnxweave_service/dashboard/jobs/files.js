@@ -2,7 +2,7 @@
 
 import { Mistake } from "../api.js";
 import { element, fill } from "../dom.js";
-import { bytes, counted, number } from "../format.js";
+import { bytes, counted, number, sum } from "../format.js";
 import { button, name, quiet, tick } from "../widgets.js";
 import { isSamples, isStored, withAdded } from "./choice.js";
 import { createPicker } from "./picking.js";
@@ -21,7 +21,7 @@ const INVITATIONS = {
   stored: ["", "These need no upload. An .npz gives new sample inputs."],
 };
 
-export const totalSize = (entries) => entries.reduce((sum, { size }) => sum + size, 0);
+export const totalSize = (entries) => sum(entries.map(({ size }) => size));
 
 // `onSurvey(found)` is told what each choice amounts to, and `onMistake` why one was refused.
 export function createFiles({ onSurvey, onMistake }) {

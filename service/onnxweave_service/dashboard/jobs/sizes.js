@@ -1,22 +1,20 @@
 // The model's inputs, a box for each size that they leave open, and the choice to freeze those.
 
 import { Mistake } from "../api.js";
-import { element, show } from "../dom.js";
+import { isNamed, isUnnamed } from "../dims.js";
+import { element, fill, show } from "../dom.js";
 import { number } from "../format.js";
 import { name, quiet } from "../widgets.js";
 import { createBoxes, split } from "./boxes.js";
 import { createControl } from "./controls.js";
 
-const NO_NAME = /^([^\p{L}\p{N}_]*|None|null|unk|unknown|-1)$/iu; // As exporters write it.
 const SUM = /^\w+(\s*\+\s*\w+)+$/;
 const MOST_NAMED = 3;
-
-const isUnnamed = (dim) => typeof dim !== "number" && NO_NAME.test(dim ?? "");
 
 // "past + 1" has the size that "past" is given.
 const dimensionsOf = ({ dims }) =>
   (dims ?? [])
-    .filter((dim) => typeof dim === "string" && !isUnnamed(dim))
+    .filter(isNamed)
     .flatMap((dim) =>
       SUM.test(dim) ? dim.split(/\s*\+\s*/).filter((term) => /\D/.test(term)) : dim,
     );
@@ -46,16 +44,21 @@ export function createSizes() {
 
   function explain() {
     const isFrozen = freeze.input.checked;
-    const isFixed = inputs?.every((input) => !needsShape(input) && !dimensionsOf(input).length);
+    const hasDims = inputs?.some((input) => dimensionsOf(input).length) ?? true;
+    const hasShapes = inputs?.some(needsShape);
+    const isFixed = !hasDims && !hasShapes;
     hint.textContent = isFixed
       ? "the model fixes them all"
       : isFrozen
         ? "the model will take only these"
         : "the model stays dynamic";
     advice.hidden = isFixed;
-    advice.textContent = isFrozen
-      ? "Give one size for every dimension."
-      : "Give one, several (1, 8), or leave it to the optimizer.";
+    fill(
+      advice,
+      hasDims && `A dimension takes one size${isFrozen ? "" : ", or several (1, 8)"}. `,
+      hasShapes && "An input takes one whole shape (1x128). ",
+      isFrozen ? "Leave none out." : "The optimizer chooses what you leave out.",
+    );
   }
 
   function offer(known) {

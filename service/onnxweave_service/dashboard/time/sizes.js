@@ -1,5 +1,6 @@
 // Time against size: a column for each typical size. Pressing one shows its timelines.
 
+import { isNamed } from "../dims.js";
 import { element, shape } from "../dom.js";
 import { microseconds, number } from "../format.js";
 import { button, card, name, quiet } from "../widgets.js";
@@ -9,7 +10,6 @@ import { linear, logarithmic, percent, tickLabel } from "./scale.js";
 const SERIES = { before: "Before", after: "After", floor: "Hardware's floor" };
 const LINEAR_SPREAD = 12; // Past this ratio between sizes, the smallest would lie on the axis.
 const HEADROOM = 1.1;
-const DIMS_SHOWN = 6;
 
 export function drawSizes(job, report, place) {
   const { cases, dims, steady } = gatherCases(report);
@@ -21,10 +21,15 @@ export function drawSizes(job, report, place) {
   const columns = points.map((point) =>
     drawColumn(point, scale, () => place.set({ size: point.index + 1 })),
   );
-  place.watch("size", () => {
-    const chosen = chosenCase(cases, place);
-    points.forEach((point, at) => (columns[at].ariaPressed = point === chosen));
-  });
+  const plot = element("div", { class: "points" }, drawLines(points, scale), columns);
+  const scroller = element("div", { class: "scroll" }, plot);
+  const chosen = () => columns[points.indexOf(chosenCase(cases, place))];
+  place.watch("size", () => columns.forEach((each) => (each.ariaPressed = each === chosen())));
+  // The size in a link may lie past the edge, and only a plot that is on the page can scroll to it.
+  new ResizeObserver(() => {
+    const { offsetLeft: left, offsetWidth: width } = chosen();
+    scroller.scrollLeft = left + (width - scroller.clientWidth) / 2;
+  }).observe(scroller);
 
   const tick = (value) =>
     element("span", { style: { bottom: percent(scale.at(value)) } }, tickLabel(value));
@@ -38,15 +43,11 @@ export function drawSizes(job, report, place) {
       "div",
       { class: "sizes" },
       element("div", { class: "levels quiet", "aria-hidden": true }, scale.ticks.map(tick)),
-      element(
-        "div",
-        { class: "scroll" },
-        element("div", { class: "points" }, drawLines(points, scale), columns),
-      ),
+      scroller,
     ),
     dims.length > 0 && element("p", { class: "along quiet" }, name(dims.join(" / "))),
     element("p", { class: "keys" }, Object.entries(SERIES).map(key)),
-    describeRest(job, report.latency, cases, steady),
+    describeRest(job, report, cases, steady),
   );
 }
 
@@ -97,16 +98,16 @@ function drawLines(points, scale) {
   );
 }
 
-function describeRest(job, { other_targets: others }, cases, steady) {
-  const settings = steady.slice(0, DIMS_SHOWN).map((pair) => pair.join("="));
+function describeRest(job, { latency, inputs = [] }, cases, steady) {
+  const others = latency.other_targets;
   const other = ({ target, before_us: before, after_us: after }) =>
     `${target} ${microseconds(before)} → ${microseconds(after)}`;
   const again = element("a", { href: `#/again/${job.id}` }, "Run again");
-  const canVary = !cases[1] && steady.length > 0 && !job.options.static && job.can_rerun;
+  const canVary = !cases[1] && inputs.some(({ dims }) => dims.some(isNamed)) && job.can_rerun;
   return element(
     "p",
     { class: "note quiet" },
-    steady.length > 0 && ["At ", name(settings.join(", ")), steady[DIMS_SHOWN] ? ", … " : ". "],
+    steady && ["At ", name(steady), ". "],
     canVary && [again, " with several sizes for a curve. "],
     others.length > 0 && name(`Estimated${atSize(cases[0])}: ${others.map(other).join(", ")}.`),
   );

@@ -38,7 +38,9 @@ export function drawTimelines(report, catalogue, place, link) {
     const lane = ([side, launches]) => {
       const count = launches.filter((launch) => !launch.on_cpu).length;
       const total = `${microseconds(totalOf(launches))} in ${counted(count, "launch", "launches")}`;
-      return { title: [SIDES[side], " ", quiet(total)], launches };
+      const onCpu = launches.length - count;
+      const rest = onCpu > 0 && ` and ${counted(onCpu, "node")} on the CPU`;
+      return { title: [SIDES[side], " ", quiet(total, rest)], launches };
     };
     lanes = createLanes(Object.entries(sides).map(lane), chosen.floor_us, {
       onPoint: (launch) => describe(launch ?? current),
