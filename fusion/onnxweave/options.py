@@ -72,7 +72,8 @@ class Options:
                 object.__setattr__(self, "target", target_named(self.target).name)
         if self.static and len(self.dims_by_case) > 1:
             raise InvalidInput(
-                "static freezes one size of each dimension, but several are given", field="static"
+                "only one size of each dimension can be frozen, but several are given",
+                field="static",
             )
         _check_choice("strategy", self.strategy, STRATEGIES)
         _check_choice("matmul", self.matmul, MATMUL_MODES)

@@ -48,3 +48,11 @@ def test_what_ort_expands_an_operator_into_names_that_operator(tmp_path):
     assert [launch["nodes"] for launch in before if launch["operator"] == "SequenceInsert"] == [
         ["y"]
     ]
+
+
+def test_what_remains_of_a_node_on_the_cpu_is_its_copies(tmp_path):
+    model = save(
+        parse("g (float[4, 8] x) => (float[4, 8] y) { a = Neg(x)  y = Hardmax(a) }"), tmp_path
+    )
+    remaining = onnxweave.analyze(model)["latency"]["remaining"]
+    assert {item["what"] for item in remaining} == {"ORT's Neg", "the copies around ORT's Hardmax"}

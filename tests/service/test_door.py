@@ -91,6 +91,15 @@ def test_advice_names_fields_and_leaves_a_users_own_names_alone(standin, tmp_pat
     assert "with `folder=true`" in refusal(post(standin, forms))[1]
 
 
+def test_graphs_that_share_an_inputs_name_each_show_their_dimensions(standin, tmp_path):
+    other = pair_model()
+    other.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "length"
+    graphs = {"decoder.onnx": pair_model(), "encoder.onnx": other}
+    folder = zipped(files_in(write_hub_folder(tmp_path / "in", graphs)))
+    job = post(standin, folder, folder="true").json()
+    assert job["model_inputs"] == [*PAIR, PAIR[0] | {"dims": ["length", 2048]}]
+
+
 def test_a_folder_takes_what_any_of_its_graphs_does(standin, tmp_path):
     other = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["" : 17]>'

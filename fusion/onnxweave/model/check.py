@@ -48,11 +48,12 @@ def check_model(
     else:
         graphs = [_declared(source_file(path, chosen.file_name), max_nodes, max_depth)]
         _check_options(graphs[0], chosen, read_samples(chosen.inputs, is_glance=True))
-    found: dict[str, DeclaredInput] = {}
+    found: dict[object, DeclaredInput] = {}  # Two graphs may give one name different dimensions.
     values = (value for graph in graphs for value in graph if not value.is_initializer())
     for fed in filter(None, map(Input.of, values)):
         dims = [None if dim == "" else dim for dim in fed.dims] if fed.has_rank else None
-        found.setdefault(fed.name, {"name": fed.name, "type": fed.type_name, "dims": dims})
+        key = fed.name, fed.type_name, *fed.dims
+        found.setdefault(key, {"name": fed.name, "type": fed.type_name, "dims": dims})
     return list(found.values())
 
 

@@ -94,7 +94,8 @@ def _remaining(result: Result) -> Iterator[Remainder]:
     for step in result.steps[1]:
         call = calls.get(step.nodes[-1])
         is_ours = call is not None and step.operator == FUSED
-        kinds[_described(call) if call and is_ours else f"ORT's {step.operator}"].append(step)
+        theirs = "the copies around " * step.on_cpu + f"ORT's {step.operator}"
+        kinds[_described(call) if call and is_ours else theirs].append(step)
     for what, steps in kinds.items():
         bounds = Counter[str]()
         for step in steps:
