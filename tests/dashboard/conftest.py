@@ -6,8 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.dashboard.helpers import MARKUP, TOKENS, odd_model, sign_in
-from tests.service.helpers import running_service, submit, wait_for_job
+from tests.dashboard.helpers import MARKUP, TOKENS, finished, odd_model, sign_in
+from tests.service.helpers import running_service
 
 _PATIENCE_MILLISECONDS = 120_000  # Spent only by a failing test.
 _FLAGS = [
@@ -65,14 +65,7 @@ def real(tmp_path_factory):
 @pytest.fixture(scope="package")
 def job(real):
     """A real result, whose every name looks like markup."""
-    job_id = submit(real, *odd_model(), strategy="weave", arch="sm_90", dim=f"rows{MARKUP}=2")
-    job = wait_for_job(real, job_id)
-    assert job["status"] == "succeeded", job["error"]
-    return {
-        **job,
-        "page": f"{real.base_url}/#/jobs/{job_id}",
-        "report": real.get(job["links"]["report"]).json(),
-    }
+    return finished(real, *odd_model(), strategy="weave", arch="sm_90", dim=f"rows{MARKUP}=2")
 
 
 @pytest.fixture(scope="package")

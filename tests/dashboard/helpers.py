@@ -7,7 +7,7 @@ import onnx
 import onnx.parser
 from playwright.sync_api import Error, expect
 
-from tests.service.helpers import wait_until
+from tests.service.helpers import submit, wait_for_job, wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>"
 TOKENS = ("first-token-0123456789", "second-token-0123456789")
@@ -33,6 +33,14 @@ def odd_model():
     for node in model.graph.node:
         node.name = f"{node.op_type}</title></svg>{MARKUP}\"'&amp;{'w' * 150}"
     return model.SerializeToString(), f"{MARKUP} it's é.onnx"
+
+
+def finished(client, content, name, **options):
+    """A job that has succeeded, with its `report` and the address of its `page`."""
+    job = wait_for_job(client, submit(client, content, name, **options))
+    assert job["status"] == "succeeded", job["error"]
+    report = client.get(job["links"]["report"]).json()
+    return job | {"page": f"{client.base_url}/#/jobs/{job['id']}", "report": report}
 
 
 def deep_report(base, layers):

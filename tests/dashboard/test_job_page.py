@@ -11,8 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from onnxweave.wording import duration
-from tests.dashboard.helpers import model_with, open_report, open_tab, overflow
-from tests.service.helpers import submit, wait_for_job
+from tests.dashboard.helpers import finished, model_with, open_report, open_tab, overflow
 
 # Three products that are joined into one, a node that does nothing, and one that nothing reads.
 _MODEL = """
@@ -36,13 +35,6 @@ LENGTHS = (16, 4096, 1)
 ODD_INPUT = 'gain"\n\N{RIGHT-TO-LEFT OVERRIDE}'
 
 
-def finished(client, model, name, **options):
-    job = wait_for_job(client, submit(client, model.SerializeToString(), name, **options))
-    assert job["status"] == "succeeded", job["error"]
-    report = client.get(job["links"]["report"]).json()
-    return job | {"page": f"{client.base_url}/#/jobs/{job['id']}", "report": report}
-
-
 @pytest.fixture(scope="module")
 def block(real):
     model, rng = onnx.parser.parse_model(_MODEL), np.random.default_rng(0)
@@ -52,7 +44,9 @@ def block(real):
     model.graph.input[2].name = model.graph.node[7].input[1] = ODD_INPUT
     dim = ["batch=2", "length=" + ",".join(map(str, LENGTHS))]
     name = "~block 12:30?.onnx"  # The browser saves its result under another name.
-    return finished(real, model, name, target="H100", dim=dim, tf32=False, tune_seconds=7)
+    return finished(
+        real, model.SerializeToString(), name, target="H100", dim=dim, tf32=False, tune_seconds=7
+    )
 
 
 def bars(page, side):
@@ -140,7 +134,7 @@ def test_the_verdict_names_the_sizes_that_were_chosen_and_axes_without_a_name(pa
     model = model_with("float[a, b] x")
     for dim in model.graph.input[0].type.tensor_type.shape.dim:
         dim.dim_param = "?"
-    page.goto(finished(real, model, "marks.onnx", shape="x=3x5")["page"])
+    page.goto(finished(real, model.SerializeToString(), "marks.onnx", shape="x=3x5")["page"])
     expect(page.locator(".headline")).to_contain_text("at x[0]=3, x[1]=5")
     plot = page.get_by_role("region", name="Time against size")
     expect(plot).to_contain_text("At x[0]=3, x[1]=5.")
@@ -149,7 +143,7 @@ def test_the_verdict_names_the_sizes_that_were_chosen_and_axes_without_a_name(pa
 
 def test_a_frozen_job_shows_the_sizes_that_were_chosen_for_it(page, real):
     model = model_with("float[batch, length] x, float gain")
-    frozen = finished(real, model, "frozen.onnx", static=True)
+    frozen = finished(real, model.SerializeToString(), "frozen.onnx", static=True)
     [value, _] = onnx.load_from_string(real.get(frozen["links"]["model"]).content).graph.input
     rows, columns = (dim.dim_value for dim in value.type.tensor_type.shape.dim)
     page.goto(frozen["page"])
@@ -255,7 +249,8 @@ def test_the_python_snippet_runs_on_the_download(page, block, tmp_path):
 
 def test_a_model_that_cannot_be_run_is_not_called_passed_and_gives_its_reason(page, real):
     text = '<ir_version: 8, opset_import: ["" : 17, "my": 1]> g (float[4] x) => (float[4] y)'
-    lone = finished(real, onnx.parser.parse_model(text + "{ y = my.Odd(x) }"), "lone.onnx")
+    model = onnx.parser.parse_model(text + "{ y = my.Odd(x) }")
+    lone = finished(real, model.SerializeToString(), "lone.onnx")
     page.goto(lone["page"])
     verdict = page.get_by_role("region", name="Verdict")
     expect(verdict).to_contain_text("Accuracy: partly checked")

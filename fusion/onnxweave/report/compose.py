@@ -100,7 +100,7 @@ def compose(
             "nvrtc": nvrtc_version(),
         },
         graph=graph,
-        original=original_report(result),
+        original=original_report(result, graph),
         kernels=kernels,
         folder=None,
     )

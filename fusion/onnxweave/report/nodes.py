@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
 from onnxweave.analysis.dependences import all_nodes, operator_name, subgraphs, values_read
 from onnxweave.model.lineage import Outline, after_removal, chained
 from onnxweave.report.result import Result
@@ -14,7 +12,8 @@ _CONSTANT = "folded to a constant: ONNX Runtime computes it once, on loading the
 
 def graph_report(result: Result) -> Graph:
     homes = {node: call.name for call in result.calls for node in call.nodes}
-    nodes = _shown(result)
+    prepared = result.prepared
+    nodes = [n for n in all_nodes(prepared.graph) if n.outputs[0] not in prepared.facts.constant]
     makers = {value: number for number, node in enumerate(nodes) for value in node.outputs}
     edges = {
         (makers[v], number)
@@ -30,8 +29,8 @@ def graph_report(result: Result) -> Graph:
     )
 
 
-def original_report(result: Result) -> list[OriginalNode]:
-    shown = {str(node.name) for node in _shown(result)}
+def original_report(result: Result, graph: Graph) -> list[OriginalNode]:
+    shown = {node["name"] for node in graph["nodes"]}
     hidden = after_removal(Outline(result.prepared.graph), shown, {}, _CONSTANT)
     fates = chained(result.inlined, result.lineage, hidden)
     return [
@@ -55,8 +54,3 @@ def skipped_report(result: Result) -> list[Skipped]:
         if fate.kind != "kept"
     )
     return [*left, *gone]
-
-
-def _shown(result: Result) -> list[ir.Node]:
-    prepared = result.prepared
-    return [n for n in all_nodes(prepared.graph) if n.outputs[0] not in prepared.facts.constant]

@@ -98,7 +98,7 @@ def _value(name: str, kind: str, text: str) -> Any:
     raise InvalidInput(f"{name} must be {_EXPECTED[kind]}, not {text!r}", field=name)
 
 
-def option_schemas(known: Mapping[str, Field] = FIELDS) -> dict[str, dict[str, Any]]:
+def option_schemas(known: Mapping[str, Field]) -> dict[str, dict[str, Any]]:
     return {
         name: {"type": field.type, "description": field.description, "examples": [field.example]}
         | ({"items": {"type": "string"}} if field.type == "array" else {})

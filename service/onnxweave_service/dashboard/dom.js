@@ -25,6 +25,13 @@ export function shape(tag, attributes, ...children) {
   return build(document.createElementNS(SVG, tag), attributes, children);
 }
 
+// A listener that does `actions[key]`. A key with a modifier is left to the browser.
+export const onKeys = (actions) => (event) => {
+  if (event.ctrlKey || event.metaKey || event.altKey || !actions[event.key]) return;
+  event.preventDefault();
+  actions[event.key]();
+};
+
 export const byId = (id) => document.getElementById(id);
 
 // Replaces a container's content. Focus stays on the element of the same id.

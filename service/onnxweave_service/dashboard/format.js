@@ -36,6 +36,8 @@ export function microseconds(value) {
   return Math.abs(value) < 100 ? `${value.toFixed(1)} us` : `${(value / 1000).toFixed(3)} ms`;
 }
 
+export const percent = (fraction) => `${100 * fraction}%`;
+
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 export const secondsBetween = (start, end) => (new Date(end) - new Date(start)) / 1000;

@@ -1,6 +1,6 @@
 // The graph with its search box and keys, beside the details of what is selected in it.
 
-import { element, fill } from "../dom.js";
+import { element, fill, onKeys } from "../dom.js";
 import { counted, number } from "../format.js";
 import { button } from "../widgets.js";
 import { gatherBoxes } from "./boxes.js";
@@ -68,9 +68,7 @@ export function createExplorer(report, catalogue, place) {
     "=": () => viewport.zoom(ZOOM_STEP),
     "-": () => viewport.zoom(1 / ZOOM_STEP),
   };
-  viewport.node.addEventListener("keydown", (event) => {
-    if (!(event.ctrlKey || event.metaKey || event.altKey)) keys[event.key]?.();
-  });
+  viewport.node.addEventListener("keydown", onKeys(keys));
 
   const search = element("input", {
     type: "search",

@@ -1,7 +1,7 @@
 // Jobs and their run times over time, as columns.
 
 import { element } from "../dom.js";
-import { clock, counted, duration, moment, number, sum } from "../format.js";
+import { clock, counted, duration, moment, number, percent, sum } from "../format.js";
 import { card, quiet } from "../widgets.js";
 
 const OUTCOMES = ["succeeded", "failed", "cancelled"];
@@ -58,7 +58,7 @@ function chart(buckets, time, format, describe) {
   );
   const column = ({ start, parts, text }) => {
     const part = ([kind, value]) =>
-      element("i", { class: kind, style: { height: `${(100 * value) / top}%` } });
+      element("i", { class: kind, style: { height: percent(value / top) } });
     const label = `${time(start)}: ${text}`;
     return element("div", { role: "img", title: label }, parts.map(part));
   };

@@ -1,7 +1,7 @@
 // Launches before and after, as a waterfall through what saved them.
 
 import { element } from "../dom.js";
-import { number } from "../format.js";
+import { number, percent } from "../format.js";
 import { advice, card } from "../widgets.js";
 
 const SAVINGS = {
@@ -27,11 +27,10 @@ export function drawLaunches({ before, after, basis, saved = {} }, hint) {
   bars.push({ label: "After", kind: "after", from: 0, to: after, figure: number(after) });
 
   const most = Math.max(1, ...bars.flatMap(({ from, to }) => [from, to]));
-  const percent = (count) => `${(100 * count) / most}%`;
   const row = ({ label, kind, from, to, figure }) => {
     const style = {
-      "margin-left": percent(Math.min(from, to)),
-      width: percent(Math.abs(to - from)),
+      "margin-left": percent(Math.min(from, to) / most),
+      width: percent(Math.abs(to - from) / most),
     };
     return element(
       "tr",

@@ -1,8 +1,8 @@
 // Two rows of launches on one axis of time, which can be stretched and scrolled.
 
 import { element, fill, shape } from "../dom.js";
-import { microseconds, sum } from "../format.js";
-import { linear, percent, tickLabel } from "./scale.js";
+import { microseconds, percent, sum } from "../format.js";
+import { linear, tickLabel } from "./scale.js";
 
 const TICKS_IN_VIEW = 4;
 const MOST_STRETCH = 256;

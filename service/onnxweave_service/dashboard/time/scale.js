@@ -20,5 +20,3 @@ export function tickLabel(value) {
   const [size, unit] = value < 100 ? [value, "us"] : [value / 1000, "ms"];
   return value ? `${Number(size.toPrecision(6))} ${unit}` : "0";
 }
-
-export const percent = (fraction) => `${100 * fraction}%`;

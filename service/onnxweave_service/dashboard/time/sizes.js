@@ -2,10 +2,10 @@
 
 import { isNamed } from "../dims.js";
 import { element, shape } from "../dom.js";
-import { microseconds, number } from "../format.js";
+import { microseconds, number, percent } from "../format.js";
 import { button, card, name, quiet } from "../widgets.js";
 import { atSize, chosenCase, gatherCases } from "./cases.js";
-import { linear, logarithmic, percent, tickLabel } from "./scale.js";
+import { linear, logarithmic, tickLabel } from "./scale.js";
 
 const SERIES = { before: "Before", after: "After", floor: "Hardware's floor" };
 const LINEAR_SPREAD = 12; // Past this ratio between sizes, the smallest would lie on the axis.

@@ -1,7 +1,7 @@
 // The launches before and after. Selecting one selects its node in the graph, and the selection
 // lights every launch that does the same work, on both sides.
 
-import { element, fill } from "../dom.js";
+import { element, fill, onKeys } from "../dom.js";
 import { counted, microseconds, number, tally } from "../format.js";
 import { advice, button, card, name, quiet } from "../widgets.js";
 import { atSize, chosenCase, gatherCases } from "./cases.js";
@@ -14,7 +14,7 @@ const ZOOM_STEP = 2;
 export function drawTimelines(report, catalogue, place, link) {
   const groups = new Map(report.groups.map((group) => [group.name, group]));
   const { cases } = gatherCases(report);
-  const chart = element("div", { tabindex: 0, role: "group", "aria-label": "Launches", onkeydown });
+  const chart = element("div", { tabindex: 0, role: "group", "aria-label": "Launches" });
   const readout = element("p", { class: "readout", "aria-live": "polite" });
   const basis = quiet();
   let sides, lanes;
@@ -106,11 +106,7 @@ export function drawTimelines(report, catalogue, place, link) {
     "=": () => lanes.zoom(ZOOM_STEP),
     "-": () => lanes.zoom(1 / ZOOM_STEP),
   };
-  function onkeydown(event) {
-    if (event.ctrlKey || event.metaKey || event.altKey || !keys[event.key]) return;
-    event.preventDefault();
-    keys[event.key]();
-  }
+  chart.addEventListener("keydown", onKeys(keys));
 
   place.watch("size", open);
   place.watch("node", follow);
